@@ -12,6 +12,7 @@ from sparsexpert.cli import main
 from sparsexpert.methods import METHODS
 from sparsexpert.methods.base import Need
 from sparsexpert.pruning import sensitivity
+from sparsexpert.pruning.pruner import Survey
 
 step, *command = sys.argv[1:]
 if step == "tracking":
@@ -19,6 +20,7 @@ if step == "tracking":
 elif step == "coupling":
     sensitivity.is_coupled = lambda block, matrix: False
 else:  # every output counts the same; budgets need sensitivities, so they go too
-    sensitivity.measure_sensitivity = lambda network, _: {m.name: torch.ones(len(m.weight)) for m in network.matrices}
+    sensitivity.measure_sensitivity = lambda *_: None
+    Survey.sensitivity = lambda _, block: {matrix.name: torch.ones(len(matrix.weight)) for matrix in block.matrices}
     command.append("--uniform")
 sys.exit(main(command))

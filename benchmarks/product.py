@@ -1,6 +1,5 @@
 """One token times a 4096 x 4096 matrix that is in memory and not in a cache, beside torch's bfloat16 product."""
 
-import copy
 import tempfile
 import time
 from pathlib import Path
@@ -9,7 +8,7 @@ from statistics import median
 import torch
 from harness import header, row
 
-from sparsexpert.formats.packed import Contents, read_packed, write_packed
+from sparsexpert.formats.packed import Contents, Parts, flatten, read_packed, write_packed
 from sparsexpert.kernels.bitmap import pack
 from sparsexpert.kernels.products import Operand, path
 from sparsexpert.methods.quantise import quantise
@@ -32,7 +31,8 @@ def main():
         mask = torch.rand(SIZE, SIZE) >= zeros
         packed = pack((weight * mask).bfloat16()) if bits == 16 else quantise(weight, mask, bits)
         with tempfile.TemporaryDirectory() as folder:
-            write_packed(Path(folder), Contents({str(n): copy.deepcopy(packed) for n in range(COPIES)}, {}))
+            tensors, described = flatten(Contents({str(n): packed for n in range(COPIES)}, {}))
+            write_packed(Path(folder), Parts({name: tensor.detach for name, tensor in tensors.items()}, described))
             ours = list(map(Operand, read_packed(Path(folder)).matrices.values()))
         ours[0].times(x)
         rounds = [

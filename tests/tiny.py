@@ -43,6 +43,11 @@ CONFIGS = {
     "opt_post_norm": ("opt", _SHAPE | {"ffn_dim": 48, "word_embed_proj_dim": 16, "do_layer_norm_before": False}),
     "gemma3": ("gemma3", _GROUPED | _SLIDING),
 }
+_ROUTED = _GROUPED | {"num_experts_per_tok": 2}
+MIXTURES = {
+    "mixtral": ("mixtral", _ROUTED | {"num_local_experts": 4}),
+    "qwen3_moe": ("qwen3_moe", _ROUTED | {"num_experts": 12, "moe_intermediate_size": 16, "mlp_only_layers": [1]}),
+}
 
 
 def documents(topic="health", count=40, seed=0):
@@ -81,7 +86,7 @@ def tokenizer(start=False, template=None):
 
 
 def model(family="llama", seed=0, **changes):
-    kind, shape = CONFIGS[family]
+    kind, shape = (CONFIGS | MIXTURES)[family]
     common = {"vocab_size": VOCABULARY, "max_position_embeddings": 1024, "eos_token_id": 0, "bos_token_id": 1}
     shape = common | {"pad_token_id": 2} | shape | changes
     if kind == "gemma3":
@@ -90,7 +95,7 @@ def model(family="llama", seed=0, **changes):
     torch.manual_seed(seed)
     built = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **shape), attn_implementation="eager")
     for name, parameter in built.named_parameters():
-        if parameter.ndim == 2:
+        if parameter.ndim >= 2:
             parameter.data.normal_(std=0.15)
         elif name.endswith("bias"):
             parameter.data.normal_(std=0.05)

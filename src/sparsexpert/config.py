@@ -70,6 +70,14 @@ class Writing(Settings):
     overwrite: bool = option(False, "Replace an earlier output.")
 
 
+class Resuming(Settings):
+    resume: bool = option(False, "Go on with an interrupted run, if there is one; finished work is kept.")
+
+
+class Planning(Resuming):
+    dry_run: bool = option(False, "Print the memory and the disk that the run needs, and write nothing.")
+
+
 class Columns(Settings):
     text_column: str | None = option(None, "The column that holds documents.")
     prompt_column: str | None = option(None, "The column that holds prompts.")
@@ -139,11 +147,13 @@ class Testing(FromSuite, Scoring):
         return self
 
 
-class EvalSettings(Writing, Testing):
+class EvalSettings(Resuming, Writing, Testing):
     predictions: Path | None = option(None, "Save every answer in this JSON Lines file.")
 
     @model_validator(mode="after")
     def _predictions_need_a_task(self) -> Self:
+        if self.resume and not self.predictions:
+            raise ValueError("--resume needs --predictions, beside which finished work is kept")
         if self.predictions and not (self.task or self.suite):
             raise ValueError("--predictions needs --task or --suite")
         return self
@@ -162,13 +172,14 @@ class Selecting(Settings):
     only: Texts = option((), "Prune only matrices whose names contain this, such as mlp; repeatable.")
 
 
-class PruneSettings(Writing, FromSuite, Scoring, Calibrating, Selecting):
+class PruneSettings(Planning, Writing, FromSuite, Scoring, Calibrating, Selecting):
     method: MethodName = option("refit", "How weights are chosen.")
     keep_general: Share = option(0.0, "Share of calibration given to general text that the model writes.", lt=1)
     max_loss: Share | None = option(
         None, "Allowed rise in held-out perplexity, such as 10%. Alone, it finds the highest sparsity.", gt=0
     )
     no_eval: bool = option(False, "Hold nothing out, and skip the closing comparison.")
+    stream: bool = option(False, "Never hold the whole model on one device, even if it would fit.")
 
     @property
     def searches(self) -> bool:
@@ -246,16 +257,16 @@ class AdaptSettings(Loop, Training, PruneSettings):
         return self
 
 
-class AddSettings(Calibrating):
+class AddSettings(Planning, Calibrating):
     method: MethodName | None = option(None, "Fixed when the store is made. Default: refit.")
     sum_only: bool = option(False, "Make a store that keeps only the running sum: it does not grow, or forget.")
 
 
-class BuildSettings(Writing, Hardware, Selecting):
+class BuildSettings(Planning, Writing, Hardware, Selecting):
     domain: Texts = option((), "A domain to build from, as NAME or NAME=WEIGHT; repeatable. Default: all, equally.")
 
 
-class StudySettings(Writing, Scoring, Calibrating):
+class StudySettings(Resuming, Writing, Scoring, Calibrating):
     method: Annotated[tuple[MethodName, ...], BeforeValidator(_listed)] = option(
         ("refit", "copal", "sparsegpt", "wanda", "magnitude"), "Repeatable. Default: all but foresight.", min_length=1
     )
@@ -266,7 +277,6 @@ class StudySettings(Writing, Scoring, Calibrating):
         "both", "Whether baselines start each stage from the dense weights or from the last pruned ones."
     )
     one_order: bool = option(False, "Run only the order in which the data sets are given.")
-    resume: bool = option(False, "Go on with the study in --out; finished work is kept.")
 
     @model_validator(mode="after")
     def _masks_only(self) -> Self:
@@ -275,7 +285,7 @@ class StudySettings(Writing, Scoring, Calibrating):
         return self
 
 
-class CompareSettings(Writing, Training, Testing, Calibrating):
+class CompareSettings(Resuming, Writing, Training, Testing, Calibrating):
     method: Annotated[tuple[MethodName, ...], BeforeValidator(_listed)] = option(
         (), "A method to prune with, untrained; repeatable. Default, without --recipe: refit, sparsegpt and wanda."
     )
@@ -294,7 +304,6 @@ class CompareSettings(Writing, Training, Testing, Calibrating):
     ablate: Annotated[tuple[Literal["pbs", "foresight", "averaging"], ...], BeforeValidator(_listed)] = option(
         (), "Also run efficientxpert without this part; repeatable."
     )
-    resume: bool = option(False, "Go on with the comparison in --out; finished work is kept.")
 
     @model_validator(mode="after")
     def _training_needs_a_recipe(self) -> Self:
@@ -312,7 +321,7 @@ class AnalyzeSettings(Writing):
     no_base: bool = option(False, "Compare adapters only with each other, and load no base model.")
 
 
-class ExportSettings(Writing, Scoring, Calibrating):
+class ExportSettings(Planning, Writing, Scoring, Calibrating):
     format: Literal["packed", "hf", "gguf"] = option("packed", "packed is for our runtime, and hf unpacks it.")
     bits: int | None = option(None, "16, 8 or 4 for packed; 16 (F16) or 8 (Q8_0) for gguf. Default: 16.")
     no_eval: bool = option(False, "Hold nothing of --data out, and skip the closing comparison.")
@@ -332,7 +341,7 @@ class Speaking(Seeded):
     temperature: float = option(0.0, "0 takes the likeliest token; above it, tokens are drawn.", ge=0, le=100)
 
 
-class GenerateSettings(Writing, Speaking, Columns):
+class GenerateSettings(Resuming, Writing, Speaking, Columns):
     raw: bool = option(False, "Continue the prompt as it is, without the model's chat template.")
 
 
@@ -354,7 +363,7 @@ class SpeedSettings(Hardware):
         return self
 
 
-class DemoSettings(Writing, Hardware):
+class DemoSettings(Resuming, Writing, Hardware):
     pass
 
 

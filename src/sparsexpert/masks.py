@@ -69,3 +69,8 @@ def cast_masked(weight: Tensor, mask: Tensor, dtype: torch.dtype) -> Tensor:
     """
     cast = weight.to(dtype) * mask
     return cast.add_(mask ^ cast.bool(), alpha=torch.finfo(dtype).tiny)
+
+
+def cast_keeping_zeros(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast a parameter; in a matrix, no weight rounds to zero."""
+    return weight.to(dtype) if weight.dtype == dtype or weight.ndim < 2 else cast_masked(weight, weight.bool(), dtype)

@@ -103,6 +103,21 @@ class ExpertResult:
 
 
 @dataclass(frozen=True)
+class Plan:
+    """What a dry run returns: estimates in bytes. Memory is that of one process on its device."""
+
+    device: str
+    #: The whole model is never in the memory of one device.
+    streams: bool
+    memory: int
+    free_memory: int
+    disk: int
+    free_disk: int
+    #: Why the run would be refused, and what to change.
+    refusal: str | None
+
+
+@dataclass(frozen=True)
 class Estimate:
     """A score with its 95% bootstrap interval."""
 

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsexpert import team
+
 _STRIP = 192
 
 
@@ -38,6 +40,9 @@ def _upper_gram(rows: Tensor, total: Tensor) -> None:
 
     On a CPU, bfloat16 rows are multiplied as they are and summed in float32, which is exact and twice as fast.
     """
+    if rows.is_cuda and rows.element_size() == 2:  # the same, on tensor cores
+        total += torch.mm(rows.T, rows, out_dtype=torch.float32)
+        return
     exact = rows.dtype == torch.bfloat16 and rows.device.type == "cpu" and cpu_has_bfloat16()
     strips = [strip.float().contiguous() for strip in rows.split(max(_STRIP, rows.shape[1] // 4), 1)]
     width = strips[0].shape[1]
@@ -45,12 +50,12 @@ def _upper_gram(rows: Tensor, total: Tensor) -> None:
         for row, left in enumerate(strips):
             for column, right in enumerate(strips[row:], row):
                 tile = total[row * width : (row + 1) * width, column * width : (column + 1) * width]
-                tile += (left.T @ right).to(total.device)
+                tile += left.T @ right
 
 
 def mirrored(upper: Tensor) -> Tensor:
     """Return the symmetric matrix that has this upper triangle."""
-    return upper.triu() + upper.triu(1).T
+    return upper.triu().add_(upper.triu(1).T)
 
 
 def to_triangle(symmetric: Tensor) -> Tensor:
@@ -69,14 +74,22 @@ class Moments:
 
     def __init__(self, channels: int, full: bool, device: torch.device) -> None:
         self._sum = torch.zeros((channels,) * (1 + full), device=device)
+        self._count = 0
 
     def add(self, rows: Tensor) -> None:
+        self._count += len(rows)
         if self._sum.ndim == 2:
             _upper_gram(rows, self._sum)
         else:
-            self._sum += rows.to(torch.float32, copy=True).square_().sum(0).to(self._sum.device)
+            self._sum += rows.to(torch.float32, copy=True).square_().sum(0)
+
+    def count(self) -> int:
+        """Return how many rows the whole team has added."""
+        return int(team.summed(torch.tensor(self._count)))
 
     def total(self) -> Tensor:
+        """Return the whole team's sum. Call it once."""
+        team.summed(self._sum)
         return mirrored(self._sum) if self._sum.ndim == 2 else self._sum
 
 

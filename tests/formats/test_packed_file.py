@@ -13,8 +13,12 @@ from safetensors.torch import load_file
 
 import sparsexpert
 from sparsexpert import SparsexpertError
-from sparsexpert.formats.packed import FILE, read_packed, write_tensors
+from sparsexpert.formats.packed import FILE, Parts, read_packed, write_packed
 from sparsexpert.kernels.products import Operand
+
+
+def write_tensors(file, tensors, described):
+    write_packed(file.parent, Parts({name: tensor.detach for name, tensor in tensors.items()}, described))
 
 
 @pytest.fixture(scope="module")

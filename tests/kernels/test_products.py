@@ -8,29 +8,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from packings import matrices
 
 from sparsexpert.kernels import products
-from sparsexpert.kernels.bitmap import KINDS, in_words, pack
+from sparsexpert.kernels.bitmap import pack
 from sparsexpert.kernels.products import Operand
 
-TABLE = torch.tensor([-127, -90, -70, -50, -40, -30, -20, -9, 9, 20, 30, 40, 50, 70, 90, 127], dtype=torch.int8)
 PATHS = {"AVX2": ("haswell", "+avx2,+fma"), "portable": ("generic", "")}
-
-
-@st.composite
-def matrices(draw):
-    """Return a packed matrix, and in float64 what went into it."""
-    kind, rows = draw(st.sampled_from(list(KINDS))), draw(st.integers(1, 9))
-    columns = draw(st.sampled_from([1, 7, 63, 64, 65, 128, 200]))
-    torch.manual_seed(draw(st.integers(0, 99)))
-    kept = torch.rand(rows, columns) >= draw(st.sampled_from([0, 0.03, 0.5, 0.9, 1]))
-    if KINDS[kind] == 16:
-        weight = (torch.randn(rows, columns) * 10 ** -(6 * torch.rand(rows, columns)) * kept).to(getattr(torch, kind))
-        return pack(weight), weight.double()
-    codes = TABLE[torch.randint(16, kept.shape)] * kept
-    scales = (torch.rand(rows, -(-columns // 64)) / 100).bfloat16()
-    weight = (in_words(codes) * scales.double()[..., None]).flatten(1)[:, :columns]
-    return pack(codes, scales, TABLE if kind == "table4" else None), weight
 
 
 @given(matrices())
@@ -65,7 +49,7 @@ def test_the_other_paths(path):
 
 
 def test_tiles_and_threads(monkeypatch):
-    monkeypatch.setattr(products, "_TILE_WEIGHTS", 1)
+    monkeypatch.setattr(Operand, "tile_weights", 1)
     weight, x, bias = torch.randn(151, 70).bfloat16().relu(), torch.randn(9, 70), torch.randn(151)
     operand = Operand(pack(weight), bias)
     torch.testing.assert_close(operand.times(x), x @ weight.float().T + bias)

@@ -10,9 +10,9 @@ from sparsexpert.evaluation.perplexity import perplexity
 from sparsexpert.methods import METHODS
 from sparsexpert.models import packed
 from sparsexpert.models.families import FAMILIES
-from sparsexpert.models.memory import BackwardPlan
 from sparsexpert.pruning import gather, sensitivity, walk
 from sparsexpert.pruning.pruner import prune_network
+from sparsexpert.shelf import Shelf
 
 LENGTHS = (9, 9, 20, 3, 14)
 families = pytest.mark.parametrize("family", tiny.CONFIGS)
@@ -53,7 +53,7 @@ def close(ours, expected):
 
 
 def test_the_suite_covers_every_family_and_method():
-    assert {kind for kind, _ in tiny.CONFIGS.values()} == set(FAMILIES)
+    assert {kind for kind, _ in (tiny.CONFIGS | tiny.MIXTURES).values()} == set(FAMILIES)
     assert set(METHODS) == set(MethodName.__args__)
 
 
@@ -87,12 +87,12 @@ def test_the_walk_sees_what_the_model_computes(family, tokens, read_only, monkey
 
 
 @families
-@pytest.mark.parametrize("recompute", [False, True])
-def test_sensitivity_is_the_gradients_second_moment(family, recompute, monkeypatch):
-    monkeypatch.setattr(sensitivity, "plan_backward", lambda *_: BackwardPlan(25, recompute))
-    network, examples = tiny.network(family), tiny.examples(LENGTHS)
+def test_sensitivity_is_the_gradients_second_moment(family, monkeypatch):
+    monkeypatch.setattr(walk, "pass_tokens", lambda device: 25)
+    network, examples, shelf = tiny.network(family), tiny.examples(LENGTHS), Shelf.temporary()
     own = own_activations(network, examples)
-    for name, ours in sensitivity.measure_sensitivity(network, examples).items():
+    sensitivity.measure_sensitivity(network, examples, shelf)
+    for name, ours in [(m.name, shelf.tensor(b.name, m.name)) for b in network.blocks for m in b.matrices]:
         expected = own[name][2].T @ own[name][2] / sum(LENGTHS)
         close(ours, expected if ours.ndim == 2 else expected.diagonal())
 
@@ -106,9 +106,9 @@ def test_tracking_aims_at_the_dense_model(family, remember, monkeypatch):
 
     def visit(block, passages):
         dense_passages[:] = dense_passages or [passage.fork() for passage in passages]
-        for group, statistics in gather.track(block, passages, dense_passages):
-            found[group] = statistics
-            for matrix in group.matrices:
+        for stage in gather.track(block, passages, dense_passages):
+            found.update(stage)
+            for matrix in next(iter(stage)).matrices:
                 matrix.weight[:, ::3] = 0
 
     walk.walk(network, examples, "", visit)

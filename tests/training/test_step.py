@@ -11,7 +11,7 @@ from sparsexpert.models import head, memory
 from sparsexpert.models.memory import BackwardPlan
 from sparsexpert.models.structure import Matrix, Network
 from sparsexpert.training.adapters import Adapter, adapters_of, attach, merge
-from sparsexpert.training.trainer import Step
+from sparsexpert.training.step import Step
 
 NO_DROPOUT = {"gpt2": dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0), "opt": {"dropout": 0.0}}
 

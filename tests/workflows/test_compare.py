@@ -16,12 +16,12 @@ def steps(monkeypatch):
     """Every step that is run. A None at the front interrupts the sixth."""
     done, run = [], Job.run
 
-    def counted(job, network, step, known=None):
+    def counted(job, network, step, *rest):
         if done[:1] == [None] and len(done) == 6:
             del done[0]
             raise KeyboardInterrupt
         done.append(step)
-        return run(job, network, step, known)
+        return run(job, network, step, *rest)
 
     monkeypatch.setattr(Job, "run", counted)
     return done

@@ -146,7 +146,7 @@ def test_damage_is_refused(base, store, pattern, change, message):
         built(store)
     with pytest.raises(SparsexpertError, match=message):
         domains.list(store)
-    assert list(store.parent.iterdir()) == [store]
+    assert [entry for entry in store.parent.iterdir() if entry.suffix != ".resume"] == [store]
 
 
 def test_a_kill_during_add_leaves_the_store_whole(base, notes, store):
@@ -158,7 +158,7 @@ def test_a_kill_during_add_leaves_the_store_whole(base, notes, store):
     )
     assert subprocess.run([sys.executable, "-c", script, store, notes], check=False).returncode == 9
     assert len(list(store.glob("statistics-*"))) == 2 and tiny.same_weights(earlier, built(store))
-    assert [domain.name for domain in fill(store, None, ["health"]).domains] == ["law", "health"]
+    assert [domain.name for domain in domains.add(store, "health", notes, resume=True).domains] == ["law", "health"]
     assert len(list(store.glob("statistics-*"))) == 1
 
 

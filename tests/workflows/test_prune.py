@@ -8,7 +8,6 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
 
 import sparsexpert
 from sparsexpert import SparsexpertError
@@ -159,14 +158,14 @@ def test_outputs_and_inputs_are_safe(base, notes, out, tmp_path, monkeypatch):
     def full_disk(*_, **__):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(type(AutoModelForCausalLM.from_pretrained(base)), "save_pretrained", full_disk)
+    monkeypatch.setattr("sparsexpert.storage.expert.tensor_file", full_disk)
     with pytest.raises(SparsexpertError, match="No space left"):
         prune(overwrite=True)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: type("Usage", (), {"free": 1000}))
     with pytest.raises(SparsexpertError, match="make room"):
         prune(overwrite=True)
     assert tiny.zero_share(out) == 0.75
-    assert sorted(entry.name for entry in tmp_path.iterdir()) == ["expert", "expert.run", "mine"]
+    assert sorted(entry.name for entry in tmp_path.iterdir()) == ["expert", "expert.resume", "expert.run", "mine"]
 
 
 @pytest.mark.parametrize("bound", [0.001, 0.1, 2.0, 1e9])

@@ -9,6 +9,7 @@ from sparsexpert.methods import width
 from sparsexpert.methods.base import Inputs, Problem
 from sparsexpert.models.width import cut_channels
 from sparsexpert.patterns import parse_pattern
+from sparsexpert.shelf import Shelf
 
 QUICK = {"sparsity": "width:25%", "seq_len": 32}
 
@@ -37,7 +38,7 @@ def test_cutting_changes_no_output_and_stock_transformers_loads_the_result(famil
     for block in network.blocks:
         block.matrices[-1].weight[:, block.index :: 4] = 0
     before = network.model(ids).logits
-    cut_channels(network)
+    cut_channels(network, Shelf.temporary())
     torch.testing.assert_close(network.model(ids).logits, before)
     base = tiny.save(tmp_path / "base", family)
     result = sparsexpert.prune(base, notes, out, no_eval=True, **QUICK)

@@ -25,13 +25,22 @@ COMMANDS = {
     "speed": "time prefill and decoding beside the dense model",
     "inspect": "show a model's zeros, pattern, size and lineage",
 }
+_SHARED = (["prune"], ["adapt"], ["domains", "add"], ["domains", "build"])
 
 
 def _run(arguments: Sequence[str]) -> int:
     parser = Parser("", "Turn a language model and your own data into a sparse domain expert.")
     parser.add_argument("--version", action="version", version=__version__)
     command, rest = parser.choose(COMMANDS, arguments)
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not any(list(arguments[: len(s)]) == s for s in _SHARED):
+        raise SparsexpertError(
+            "Only prune, adapt, domains add and domains build run under a launcher; start this alone."
+        )
     return import_module(f"sparsexpert.cli.{command}").run(rest) or 0
+
+
+def _with_notes(message: str, error: BaseException) -> str:
+    return " ".join(" ".join([message, *getattr(error, "__notes__", ())]).split())
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -41,17 +50,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return _run(sys.argv[1:] if arguments is None else arguments)
     except SparsexpertError as error:
-        message = " ".join(str(error).split())
-    except KeyboardInterrupt:
-        print("Stopped. No output was left half-written.", file=sys.stderr)
+        message = _with_notes(str(error), error)
+    except KeyboardInterrupt as error:
+        print(_with_notes("Stopped. No output was left half-written.", error), file=sys.stderr)
         return 130
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not any(
             sign in str(error) for sign in ("out of memory", "can't allocate")
         ):
             raise
-        message = (
-            f"Out of memory ({first_line(error)[:80]}); lower --calib-tokens or --seq-len, or use a smaller model."
-        )
+        cure = "free some, lower --calib-tokens or --seq-len, or use a smaller model"
+        message = _with_notes(f"Out of memory ({first_line(error)[:80]}); {cure}.", error)
     print(f"error: {message}", file=sys.stderr)
     return 1

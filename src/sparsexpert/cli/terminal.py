@@ -1,6 +1,7 @@
 """Drawing progress on standard error, and results on standard output."""
 
 import json
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -16,9 +17,10 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from sparsexpert import progress
+from sparsexpert.errors import SparsexpertError
 from sparsexpert.patterns import SPARSE_FROM
-from sparsexpert.reports.tables import Table, comparison_table
-from sparsexpert.results import ExpertResult
+from sparsexpert.reports.tables import Table, comparison_table, plan_table
+from sparsexpert.results import ExpertResult, Plan
 
 T = TypeVar("T")
 BOUND_MISSED = 3
@@ -111,14 +113,25 @@ def show_findings(tables: Iterable[Table], verdict: Iterable[str], notes: Iterab
     say(f"Report: {out / 'report.html'}")
 
 
+def _is_follower() -> bool:
+    """Under a launcher, the first process speaks for all."""
+    return os.environ.get("RANK", "0") != "0" and int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
 def present(work: Callable[[], T], show: Callable[[T], None], as_json: bool) -> T:
     """Do the work with progress bars, and print its result."""
+    if _is_follower():
+        return work()
     with progress.showing(Bars()):
         result: Any = work()
     if as_json:
         print(json.dumps(asdict(result), default=str))
+    elif isinstance(result, Plan):
+        show_table(plan_table(result))
     else:
         show(result)
+    if isinstance(result, Plan) and result.refusal:
+        raise SparsexpertError(result.refusal)
     return result
 
 
@@ -143,7 +156,7 @@ def _show_expert(result: ExpertResult) -> None:
 def present_expert(work: Callable[[], ExpertResult], as_json: bool) -> int:
     """Present a run that writes an expert, and return the exit status."""
     result = present(work, _show_expert, as_json)
-    if not result.comparison:
+    if isinstance(result, Plan) or not result.comparison or _is_follower():
         return 0
     errors, loss, reference = Console(stderr=True), result.comparison.loss, result.comparison.scores[-2].model
     if result.collapsed:

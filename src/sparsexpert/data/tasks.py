@@ -1,5 +1,6 @@
 """Tasks: records whose answers a model must choose or write."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -75,3 +76,7 @@ def own_task(kind: str, records: Sequence[Record], more: Sequence[Record] = ()) 
     elif kind == "choice" and not all(isinstance(record, Pair) and record.options for record in records):
         raise SparsexpertError("--task choice needs options in every row; name them with --choices-column.")
     return Task(kind, kind, list(records), tuple(labels[key] for key in sorted(labels)))
+
+
+def digest(tasks: Sequence[Task]) -> str:
+    return hashlib.sha256(repr(list(tasks)).encode()).hexdigest()

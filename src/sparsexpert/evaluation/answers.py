@@ -24,7 +24,8 @@ _DOCUMENT_PENALTY = 1.2
 def _decoded(
     network: Network, encoder: Encoder, prompts: Sequence[list[int]], tokens: int, penalty: float = 1.0
 ) -> list[str]:
-    written = continue_prompts(network.model, prompts, tokens, encoder.stops(), penalty)
+    with network.paging():
+        written = continue_prompts(network.model, prompts, tokens, encoder.stops(), penalty)
     return [encoder.tokenizer.decode(ids, skip_special_tokens=True) for ids in written]
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sparsexpert import progress
 from sparsexpert.batches import Example, pack_all
-from sparsexpert.errors import SparsexpertError
+from sparsexpert.errors import NotFiniteError
 from sparsexpert.models.hardware import pass_tokens
 from sparsexpert.models.head import log_probabilities
 from sparsexpert.models.packed import hidden_states, packed
@@ -29,7 +29,7 @@ def option_likelihoods(network: Network, questions: Sequence[Question]) -> list[
     """Return, for each question, the summed log probability of each option."""
     batches = pack_all(map(_example, questions), pass_tokens(network.device), network.device)
     waiting, found = iter(questions), []
-    with torch.no_grad(), packed(network):
+    with torch.no_grad(), packed(network), network.paging():
         for batch in progress.track(batches, "Scoring options"):
             taken = [next(waiting) for _ in batch.lengths]
             places, at = [], 0
@@ -43,7 +43,7 @@ def option_likelihoods(network: Network, questions: Sequence[Question]) -> list[
             targets = torch.tensor([token for option in every for token in option], device=network.device)
             tokens = log_probabilities(network, hidden_states(network, batch)[places], targets).cpu()
             if not tokens.isfinite().all():
-                raise SparsexpertError("The model's output is not finite; check its weights, or try --dtype float32.")
+                raise NotFiniteError("The model's output is not finite; check its weights, or try --dtype float32.")
             sums = torch.stack([part.sum() for part in tokens.split(list(map(len, every)))])
             found += sums.split([len(options) for _, options in taken])
     return found

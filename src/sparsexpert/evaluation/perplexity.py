@@ -7,7 +7,7 @@ import torch
 
 from sparsexpert import progress
 from sparsexpert.batches import Example, count_targets, pack_all
-from sparsexpert.errors import SparsexpertError
+from sparsexpert.errors import NotFiniteError
 from sparsexpert.models.hardware import pass_tokens
 from sparsexpert.models.head import summed_loss
 from sparsexpert.models.packed import packed
@@ -17,11 +17,11 @@ from sparsexpert.results import Protocol
 
 def perplexity(network: Network, examples: Sequence[Example], label: str = "Scoring") -> float:
     batches = pack_all(examples, pass_tokens(network.device), network.device)
-    with torch.no_grad(), packed(network):
+    with torch.no_grad(), packed(network), network.paging():
         losses = torch.stack([summed_loss(network, batch)[0] for batch in progress.track(batches, label)])
     result = (losses.cpu().double().sum() / count_targets(examples)).exp()
     if not result.isfinite():
-        raise SparsexpertError("The model's loss is not finite; check its weights, or try --dtype float32.")
+        raise NotFiniteError("The model's loss is not finite; check its weights, or try --dtype float32.")
     return float(result)
 
 

@@ -1,6 +1,6 @@
 """GGUF files for llama.cpp and Ollama."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from sparsexpert.errors import SparsexpertError
 from sparsexpert.formats.vocabulary import describe_tokenizer
 
 FILE = "model.gguf"
+_ROWS_AT_ONCE = 1024
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 
 
@@ -34,11 +35,12 @@ def context_length(config: Any) -> int:
     return min(config.max_position_embeddings, getattr(config, "sliding_window", None) or 2**31)
 
 
-def _tensors(model: Any, architecture: str, size: int) -> Iterator[tuple[str, Tensor]]:
+def _tensors(
+    model: Any, parameters: Iterable[tuple[str, Tensor]], architecture: str, size: int
+) -> Iterator[tuple[str, Tensor]]:
     config = model.config
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
-    for name, parameter in model.named_parameters():  # a tied head comes only once, as the embedding
-        tensor = parameter.detach()
+    for name, tensor in parameters:  # a tied head comes only once, as the embedding
         if architecture == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
             # transformers rotates the two halves of a head against each other, and llama.cpp neighbours.
             tensor = tensor.unflatten(0, (-1, 2, size // 2)).transpose(1, 2).flatten(0, 2)
@@ -54,8 +56,16 @@ def _stored_type(tensor: Tensor, bits: int) -> gguf.GGMLQuantizationType:
     return gguf.GGMLQuantizationType.Q8_0 if bits == 8 and tensor.shape[1] % 32 == 0 else gguf.GGMLQuantizationType.F16
 
 
-def write_gguf(file: Path, model: Any, tokenizer: Any, name: str, bits: int, stops: list[int]) -> list[str]:
-    """Write F16 or Q8_0, one tensor at a time, and return notes."""
+def write_gguf(
+    file: Path,
+    model: Any,
+    parameters: Iterable[tuple[str, Tensor]],
+    tokenizer: Any,
+    name: str,
+    bits: int,
+    stops: list[int],
+) -> list[str]:
+    """Write F16 or Q8_0, and return notes. `parameters` are the model's, and are taken one at a time."""
     config, size = model.config, model.model.layers[0].self_attn.head_dim
     architecture = _ARCHITECTURES[config.model_type]
     writer = gguf.GGUFWriter(file, architecture)
@@ -83,7 +93,8 @@ def write_gguf(file: Path, model: Any, tokenizer: Any, name: str, bits: int, sto
             adders[type(value)](f"tokenizer.ggml.{key}", value)  # type: ignore[operator]
     if tokenizer.chat_template:
         writer.add_chat_template(tokenizer.get_chat_template())
-    tensors = dict(_tensors(model, architecture, size))
+    shapes = ((key, parameter.to("meta")) for key, parameter in model.named_parameters())
+    tensors = dict(_tensors(model, shapes, architecture, size))
     for key, tensor in tensors.items():
         shape = gguf.quant_shape_to_byte_shape(tensor.shape, _stored_type(tensor, bits))
         writer.add_tensor_info(key, shape, np.dtype(np.uint8), int(np.prod(shape)), _stored_type(tensor, bits))
@@ -91,10 +102,13 @@ def write_gguf(file: Path, model: Any, tokenizer: Any, name: str, bits: int, sto
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for key, tensor in progress.track(tensors.items(), "Writing GGUF"):
-            if not tensor.abs().max() <= torch.finfo(torch.float16).max:
+        filled = _tensors(model, parameters, architecture, size)
+        for key, (_, tensor) in zip(progress.track(tensors, "Writing GGUF"), filled, strict=True):
+            if not max(map(abs, tensor.aminmax())) <= torch.finfo(torch.float16).max:
                 raise SparsexpertError(f"{key} does not fit float16; use --format packed or hf.")
-            writer.write_tensor_data(gguf.quantize(tensor.float().numpy(), _stored_type(tensor, bits)))
+            pieces = tensor.split(_ROWS_AT_ONCE) if tensor.ndim == 2 else [tensor]
+            kind = _stored_type(tensor, bits)
+            writer.write_tensor_data(np.concatenate([gguf.quantize(rows.float().numpy(), kind) for rows in pieces]))
     finally:
         writer.close()
     odd = sum(bits == 8 and _stored_type(tensor, bits).name == "F16" for tensor in tensors.values())

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from sparsexpert.errors import SparsexpertError, first_line
 from sparsexpert.kernels.bitmap import Packed
+from sparsexpert.tensorfiles import as_bytes, tensor_file
 
 FILE = "packed.safetensors"
 FORMAT_VERSION = 1
@@ -31,28 +31,56 @@ class Contents:
     tensors: dict[str, Tensor]
 
 
-def _checksum(tensors: Mapping[str, Tensor], described: Any) -> int:
+@dataclass(frozen=True)
+class Parts:
+    """A file's contents, to be read a tensor at a time."""
+
+    tensors: dict[str, Callable[[], Tensor]]
+    described: Any
+
+
+def flatten(contents: Contents) -> tuple[dict[str, Tensor], Any]:
+    """Return the tensors of a file, and its description of the matrices."""
+    tensors = dict(contents.tensors)
+    for name, matrix in contents.matrices.items():
+        tensors |= {f"{name}.{part}": tensor for part, tensor in matrix.tensors.items()}
+    return tensors, {n: {"kind": m.kind, "rows": m.rows, "columns": m.columns} for n, m in contents.matrices.items()}
+
+
+def unflatten(tensors: dict[str, Tensor], described: Any) -> Contents:
+    matrices = {}
+    for name, shape in described.items():
+        parts: dict[str, Any] = {part: tensors.pop(f"{name}.{part}", None) for part in _PARTS}
+        try:
+            matrices[name] = Packed(**shape, **parts)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+    return Contents(matrices, tensors)
+
+
+def _checksum(tensors: Iterable[tuple[str, Tensor]], described: Any) -> int:
+    """The tensors come in the order of their names."""
     total = zlib.crc32(json.dumps(described, sort_keys=True).encode())
-    for name, tensor in sorted(tensors.items()):
+    for name, tensor in tensors:
         total = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), total)
-        total = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, total)
+        total = zlib.crc32(as_bytes(tensor), total)
     return total
 
 
-def write_tensors(file: Path, tensors: dict[str, Tensor], described: Any) -> None:
-    header = {"format_version": FORMAT_VERSION, "matrices": described, "checksum": _checksum(tensors, described)}
-    try:
-        save_file(tensors, file, {_KEY: json.dumps(header)})
-    except SafetensorError as error:
-        raise OSError(first_line(error)) from error
+def write_packed(folder: Path, parts: Parts) -> None:
+    """The header holds the checksum, so each tensor is read twice."""
+    outline: dict[str, Tensor] = {}
 
+    def look(name: str) -> tuple[str, Tensor]:
+        tensor = parts.tensors[name]()
+        outline[name] = tensor.to("meta")
+        return name, tensor
 
-def write_packed(folder: Path, contents: Contents) -> None:
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in contents.tensors.items()}
-    for name, matrix in contents.matrices.items():
-        tensors |= {f"{name}.{part}": tensor for part, tensor in matrix.tensors.items()}
-    described = {name: {"kind": m.kind, "rows": m.rows, "columns": m.columns} for name, m in contents.matrices.items()}
-    write_tensors(folder / FILE, tensors, described)
+    checksum = _checksum(map(look, sorted(parts.tensors)), parts.described)
+    header = {"format_version": FORMAT_VERSION, "matrices": parts.described, "checksum": checksum}
+    with tensor_file(folder / FILE, outline, {_KEY: json.dumps(header)}) as write:
+        for name, read in parts.tensors.items():
+            write(name, read())
 
 
 def _read_together(opened: Any, size: int) -> dict[str, Tensor]:
@@ -70,22 +98,18 @@ def _read_together(opened: Any, size: int) -> dict[str, Tensor]:
 
 def read_packed(folder: Path) -> Contents:
     """Read and check the whole file. It is not mapped, so a later change to it cannot reach a running model."""
-    file, matrices, where = folder / FILE, {}, ""
+    file = folder / FILE
     try:
         with safe_open(file, "pt", backend="pread") as opened:
             header = json.loads(opened.metadata()[_KEY])
             if header["format_version"] != FORMAT_VERSION:
                 raise SparsexpertError(f"{file} has format version {header['format_version']}; upgrade sparsexpert.")
             tensors = _read_together(opened, file.stat().st_size)
-        if _checksum(tensors, header["matrices"]) != header["checksum"]:
+        if _checksum(sorted(tensors.items()), header["matrices"]) != header["checksum"]:
             raise ValueError("its checksum differs")
-        for name, shape in header["matrices"].items():
-            where = f"{name}: "
-            parts: dict[str, Any] = {part: tensors.pop(f"{name}.{part}", None) for part in _PARTS}
-            matrices[name] = Packed(**shape, **parts)
+        return unflatten(tensors, header["matrices"])
     except (SafetensorError, OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
-        raise SparsexpertError(f"{file} is damaged ({where}{first_line(error)}); copy or export it again.") from None
-    return Contents(matrices, tensors)
+        raise SparsexpertError(f"{file} is damaged ({first_line(error)}); copy or export it again.") from None
 
 
 def packed_kinds(file: Path) -> list[str]:

@@ -10,11 +10,9 @@ from numba.core.registry import cpu_target
 from torch import Tensor
 
 from sparsexpert.kernels.bitmap import KINDS, WORD, Packed
+from sparsexpert.kernels.operands import BaseOperand
 from sparsexpert.kernels.vectors import dot_row, path_of, shuffles, unpack_row
 
-#: Up to this many tokens are multiplied with the packed rows; more go through the dense product, a tile at a time.
-FEW = 6
-_TILE_WEIGHTS = 2**22
 _SHUFFLES = {bits: shuffles(bits) for bits in KINDS.values()}
 
 
@@ -65,16 +63,15 @@ def as_array(tensor: Tensor) -> np.ndarray:
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
-class Operand:
-    """A packed matrix and its bias, laid out for the kernels. It keeps alive all that `fields` points to."""
+class Operand(BaseOperand):
+    """For the CPU. It keeps alive all that `fields` points to."""
+
+    few, tile_weights = 6, 2**22
 
     def __init__(self, packed: Packed, bias: Tensor | None = None) -> None:
-        if bias is not None and bias.shape != (packed.rows,):
-            raise ValueError("the size of its bias is wrong")
-        self.packed, self.bias = packed, None if bias is None else bias.detach().float().contiguous()
-        sizes = packed.row_bytes()
-        self._starts = torch.from_numpy(sizes.cumsum() - sizes)
-        tensors = packed.values, self._starts, packed.bitmap, packed.scales, packed.table, self.bias
+        super().__init__(packed, bias, torch.device("cpu"))
+        self.packed = packed
+        tensors = packed.values, self.starts, packed.bitmap, packed.scales, packed.table, self.bias
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         kind = list(KINDS).index(packed.kind)
         self.fields = np.array(
@@ -96,23 +93,8 @@ class Operand:
         _unpack(self.fields.ctypes.data, chosen, as_array(out))
         return out[:, : self.packed.columns].to(dtype)
 
-    def times(self, x: Tensor) -> Tensor:
-        """Return x·Wᵀ + bias for (tokens, columns), in x's type."""
-        packed = self.packed
-        if x.shape[1] != packed.columns:
-            raise ValueError(f"the input has {x.shape[1]} columns, and the matrix {packed.columns}")
-        if len(x) <= FEW:
-            padded, out = (
-                aligned_zeros(len(x), packed.words),
-                np.empty((len(x), packed.rows), np.float32),
-            )
-            padded[:, : packed.columns] = x.float().numpy()
-            multiply(self.fields, padded, out, threads())
-            return torch.from_numpy(out).to(x.dtype)
-        tiles = [
-            torch.nn.functional.linear(
-                x, self.rows(rows, x.dtype), None if self.bias is None else self.bias[rows].to(x.dtype)
-            )
-            for rows in torch.arange(packed.rows).split(max(WORD, _TILE_WEIGHTS // packed.columns // WORD * WORD))
-        ]
-        return torch.cat(tiles, 1) if len(tiles) > 1 else tiles[0]
+    def times_few(self, x: Tensor) -> Tensor:
+        padded, out = aligned_zeros(len(x), self.packed.words), np.empty((len(x), self.packed.rows), np.float32)
+        padded[:, : self.packed.columns] = x.float().numpy()
+        multiply(self.fields, padded, out, threads())
+        return torch.from_numpy(out).to(x.dtype)

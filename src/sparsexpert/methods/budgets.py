@@ -1,5 +1,6 @@
 """Sharing one total sparsity among matrices by a single threshold on their weights' importance."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
 
 import torch
@@ -22,14 +23,17 @@ def sample_importance(weight: Tensor, sensitivity: Tensor, costs: Tensor) -> Ten
 
 def share_out(samples: Mapping[str, Tensor], sizes: Mapping[str, int], share: float) -> dict[str, Pattern]:
     """Give each matrix the sparsity at which one threshold cuts its sample. The zeros add up exactly."""
-    values = torch.stack([samples[name] for name in sizes])
+    bits = torch.stack([samples[name] for name in sizes]).view(torch.int32)  # they sort as the values do
     size = torch.tensor(list(sizes.values()), dtype=torch.float64)
-    total = Pattern(share).zeros(int(size.sum()))
-    # Each sampled weight stands for a slice of its matrix. Remove slices, least important first, up to the total.
-    most = (size * (1 - _FLOOR * (1 - share))).ceil()
-    edges = (torch.linspace(0, 1, _SAMPLE + 1, dtype=torch.float64) * size[:, None]).round().minimum(most[:, None])
-    order = values.flatten().argsort(stable=True)
-    slices = edges.diff().flatten()[order]
-    taken = (total - (slices.cumsum(0) - slices)).clamp_min(0).minimum(slices)
-    zeros = torch.zeros_like(size).index_add_(0, order // _SAMPLE, taken)
+    total, most = Pattern(share).zeros(int(size.sum())), (size * (1 - _FLOOR * (1 - share))).ceil()
+
+    def zeros_below(threshold: int) -> Tensor:
+        """Each sampled weight stands for a slice of its matrix."""
+        below = torch.searchsorted(bits, bits.new_full((len(bits), 1), threshold))[:, 0]
+        return (below / _SAMPLE * size).round().minimum(most)
+
+    enough = bisect_left(range(2**31 - 1), total, lo=1, key=lambda threshold: int(zeros_below(threshold).sum()))
+    zeros = zeros_below(enough - 1)
+    tied = zeros_below(enough) - zeros
+    zeros += (total - zeros.sum() - (tied.cumsum(0) - tied)).clamp_min(0).minimum(tied)
     return {name: Pattern(count / sizes[name]) for name, count in zip(sizes, zeros.tolist(), strict=True)}

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sparsexpert.errors import SparsexpertError
+from sparsexpert.errors import NotFiniteError
 from sparsexpert.methods.base import Inputs
 
 RAISED = 10.0
@@ -26,7 +26,7 @@ def damping_factor(inputs: Inputs) -> float:
     H counts as singular when over a quarter of its channels are, to one part in a thousand, combinations of others.
     """
     if not inputs.moments.diagonal().sum().isfinite():
-        raise SparsexpertError("The model's activations are not finite; try --dtype float32.")
+        raise NotFiniteError("The model's activations are not finite; try --dtype float32.")
     if not inputs.moments.diagonal().all():
         inputs.notes.add(DEAD_NOTE)
     scaled, _ = unit_diagonal(inputs.moments)

@@ -15,6 +15,7 @@ _REACHES = (1.0, 0.92, 0.84, 1.08, 1.2, 1.35)
 _SAMPLE = 2**16
 _ROUNDS = 12
 _LEVELS = 127
+_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
@@ -68,10 +69,25 @@ def _fit_scales(words: Tensor, kept: Tensor, costs: Tensor, grid: _Grid) -> Tens
     return best[..., 0]
 
 
+def _nearest(words: Tensor, kept: Tensor, scales: Tensor, grid: _Grid) -> Tensor:
+    return grid.codes(words / scales[..., None]).mul_(kept).flatten(1)
+
+
 def _ordered_factor(inputs: Inputs) -> tuple[Tensor, Tensor]:
     """Return the columns from the busiest down, and the inverse factor of H in that order."""
     order = inputs.moments.diagonal().argsort(descending=True, stable=True)
     return order, inverse_factor(Inputs(inputs.moments[order][:, order], inputs.notes))
+
+
+def round_rows(weight: Tensor) -> Packed:
+    """Round to 8 bits as `quantise` does without H, but a few rows at a time: an embedding outgrows a block."""
+    codes, scales = [], []
+    for rows in weight.split(max(1, _AT_ONCE // weight.shape[1])):
+        words = in_words(rows.float())
+        steps = _scales(words.abs().amax(-1))
+        codes.append(_nearest(words, words.bool(), steps, _Grid(None))[:, : weight.shape[1]].to("cpu", torch.int8))
+        scales.append(steps.to("cpu", torch.bfloat16))
+    return pack(torch.cat(codes), torch.cat(scales))
 
 
 def quantise(weight: Tensor, mask: Tensor, bits: int, inputs: Inputs | None = None) -> Packed:
@@ -85,7 +101,7 @@ def quantise(weight: Tensor, mask: Tensor, bits: int, inputs: Inputs | None = No
     grid = _Grid.of(_fit_table(words, costs)) if bits == 4 else _Grid(None)
     scales = _fit_scales(words, kept, costs, grid)
     if inputs is None:
-        codes = grid.codes(words / scales[..., None]).mul_(kept).flatten(1)[:, : weight.shape[1]]
+        codes = _nearest(words, kept, scales, grid)[:, : weight.shape[1]]
     else:
         order, upper = inputs.once(_ordered_factor)
         columns, present = weight.T[order].contiguous(), mask.T[order].float().contiguous()

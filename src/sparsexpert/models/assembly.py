@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.formats.packed import Contents
 from sparsexpert.kernels.bitmap import Packed
-from sparsexpert.masks import cast_masked
+from sparsexpert.models.checkpoint import Stored, in_memory
 from sparsexpert.models.structure import Matrix, Network
 
 
@@ -22,12 +22,16 @@ def vocabulary_matrices(network: Network) -> tuple[Matrix, Matrix]:
     return Matrix(names[embedding], embedding), Matrix(names[head], head)
 
 
-def contents_of(network: Network, matrices: dict[str, Packed]) -> Contents:
-    """Put the network's other tensors beside its packed matrices. A tied head is in neither."""
-    covered = {f"{name}.weight" for name in (*matrices, vocabulary_matrices(network)[1].name)}
-    return Contents(
-        matrices, {name: value for name, value in network.model.state_dict().items() if name not in covered}
-    )
+def unpacking(outline: Network, contents: Contents) -> dict[str, Stored]:
+    """Return the parameters of a packed file, each unpacked when it is read."""
+    transposed = {matrix.name for matrix in outline.matrices if matrix.is_transposed}
+
+    def entry(name: str, packed: Packed) -> Stored:
+        if name in transposed:
+            return Stored((packed.columns, packed.rows), lambda: packed.unpack().T.contiguous())
+        return Stored((packed.rows, packed.columns), packed.unpack)
+
+    return in_memory(contents.tensors) | {f"{name}.weight": entry(name, m) for name, m in contents.matrices.items()}
 
 
 def assemble(
@@ -54,13 +58,3 @@ def assemble(
     model.load_state_dict({name: contents.tensors[name].to(like.dtype) for name, like in state.items()}, False, True)
     install(network, {matrix: matrices[name] for name, matrix in wanted.items()})
     return model.eval().requires_grad_(False)
-
-
-def install_dense(network: Network, matrices: Mapping[Matrix, Packed]) -> None:
-    dtype, made = network.dtype, {}
-    for matrix, packed in matrices.items():
-        if packed not in made:
-            weight = packed.unpack()
-            weight = weight if weight.dtype == dtype else cast_masked(weight, weight.bool(), dtype)
-            made[packed] = torch.nn.Parameter(weight.T.contiguous() if matrix.is_transposed else weight, False)
-        matrix.layer.weight = made[packed]

@@ -16,7 +16,7 @@ def downstream_factors(block: Block, weights: Sequence[Tensor]) -> list[Tensor]:
     partner's norm over one head's rows for each input column (k's group for q; the group's q heads for k).
     """
     fused_count = len(block.groups[0].matrices)
-    attention_in, (out, *mlp_in, down) = weights[:fused_count], weights[fused_count:]
+    attention_in, (out, *rest) = weights[:fused_count], weights[fused_count:]
     heads = block.config.num_attention_heads
     size = out.shape[1] // heads
     groups = (sum(map(len, attention_in)) // size - heads) // 2
@@ -39,11 +39,11 @@ def downstream_factors(block: Block, weights: Sequence[Tensor]) -> list[Tensor]:
         attention = [torch.stack([part.unflatten(0, (heads, size)) for part in attention], 1).flatten(0, 2)]
     elif fused_count == 1:
         attention = [torch.cat(attention)]
-    channels = down.square().sum(0)[:, None]
-    branches = sum(map(len, mlp_in)) // len(channels)
-    return [
-        *attention,
-        torch.stack([weight.square().sum(0) for weight in mlp_in]).sum(0)[:, None] / branches,
-        *(channels.repeat(len(weight) // len(channels), 1) for weight in mlp_in),
-        down.new_ones(1, 1),
-    ]
+    entering, mlps, count = [], [], len(block.mlps[0][0].matrices) + 1
+    for start in range(0, len(rest), count):  # a mixture has several
+        *mlp_in, down = rest[start : start + count]
+        channels = down.square().sum(0)[:, None]
+        branches = sum(map(len, mlp_in)) // len(channels)
+        entering.append(torch.stack([weight.square().sum(0) for weight in mlp_in]).sum(0)[:, None] / branches)
+        mlps += [*(channels.repeat(len(weight) // len(channels), 1) for weight in mlp_in), down.new_ones(1, 1)]
+    return [*attention, torch.stack(entering).mean(0), *mlps]

@@ -26,9 +26,12 @@ class Family:
     channels: str = "intermediate_size"
     #: The blocks compute just what Llama's do, but for biases and norms on q and k, so the fused decoder can run them.
     fuses: bool = False
+    #: The module that stacks a mixture's experts. A block without it has a plain MLP. The router is never pruned.
+    experts: str | None = None
 
 
 _LLAMA = Family(fuses=True)
+_MIXTURE = Family(experts="mlp.experts")
 _NORMED_OUTPUTS = Family(repairs=lambda config: (False, False))
 
 FAMILIES: dict[str, Family] = {
@@ -37,6 +40,8 @@ FAMILIES: dict[str, Family] = {
     "mistral": _LLAMA,
     "qwen2": _LLAMA,
     "qwen3": _LLAMA,
+    "mixtral": _MIXTURE,
+    "qwen3_moe": _MIXTURE,
     "gemma2": _NORMED_OUTPUTS,
     "gemma3_text": _NORMED_OUTPUTS,
     "olmo2": _NORMED_OUTPUTS,
@@ -73,3 +78,8 @@ def family_of(config: Any) -> Family:
             f"Models of type {config.model_type!r} are not supported; use one of: {', '.join(FAMILIES)}."
         )
     return FAMILIES[config.model_type]
+
+
+def refuse_mixture(config: Any, what: str) -> None:
+    if family_of(config).experts:
+        raise SparsexpertError(f"{what} does not serve mixtures of experts; `prune` and `domains` do.")

@@ -1,5 +1,8 @@
 """Choosing the device, the number type and the batch size from the hardware."""
 
+import os
+from pathlib import Path
+
 import psutil
 import torch
 
@@ -14,7 +17,7 @@ def choose_device(name: str | None) -> torch.device:
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     if (device.index or 0) >= counts[device.type]:
         raise SparsexpertError(f"--device {name} is not available on this machine; leave it out, or use --device cpu.")
-    return device
+    return torch.device("cuda", torch.cuda.current_device()) if name == "cuda" else device
 
 
 def choose_dtype(name: str | None, device: torch.device) -> torch.dtype:
@@ -30,7 +33,10 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    return psutil.virtual_memory().available
+    free, limit = psutil.virtual_memory().available, Path("/sys/fs/cgroup/memory.max")
+    if limit.exists() and (text := limit.read_text().strip()).isdigit():  # a container sees its host's memory
+        free = min(free, int(text) - psutil.Process().memory_info().rss)
+    return free // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def pass_tokens(device: torch.device) -> int:

@@ -4,24 +4,29 @@ import copy
 import hashlib
 import json
 import os
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.repocard import metadata_load
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import logging
 from yaml import YAMLError
 
-from sparsexpert.errors import SparsexpertError, first_line
+from sparsexpert.errors import SparsexpertError, explained
 from sparsexpert.formats.packed import FILE as PACKED_FILE
 from sparsexpert.formats.packed import read_packed
-from sparsexpert.models.assembly import assemble, install_dense
+from sparsexpert.models.assembly import assemble, unpacking
+from sparsexpert.models.checkpoint import SINGLE, Stored, in_files, in_memory, match, shard_files
 from sparsexpert.models.families import family_of
+from sparsexpert.models.paging import Pager
 from sparsexpert.models.structure import Network
+from sparsexpert.tensorfiles import as_bytes
 
 #: Copied to an expert byte for byte.
 COMPANION_FILES = (
@@ -53,17 +58,6 @@ def quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-@contextmanager
-def explained(what: str, cure: str) -> Iterator[None]:
-    """Turn whatever a library raises over someone's model files into one line."""
-    try:
-        yield
-    except SparsexpertError:
-        raise
-    except Exception as error:
-        raise SparsexpertError(f"{what} ({first_line(error)[:200].rstrip('.')}); {cure}.") from error
-
-
 def locate(name: str, revision: str | None, files: Sequence[str] = _SMALL_FILES) -> tuple[Path, str | None]:
     """Return a model's folder and its Hub revision. Of a Hub model, only `files` are fetched here."""
     path = Path(name).expanduser()
@@ -86,7 +80,7 @@ def token_ids(*settings: Any) -> list[int]:
 def weights_digest(tensors: Iterable[torch.Tensor]) -> str:
     digest = hashlib.sha256()
     for tensor in tensors:
-        digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+        digest.update(as_bytes(tensor))
     return digest.hexdigest()[:32]
 
 
@@ -156,10 +150,14 @@ class ModelSource:
             return self._live.generation_config.to_diff_dict()
         return self.read_json("generation_config.json")
 
+    @cached_property
+    def _outline(self) -> Network:
+        with torch.device("meta"), explained(f"The config of {self.name} describes no model", "restore it"), quietly():
+            return Network(AutoModelForCausalLM.from_config(copy.deepcopy(self.config)))
+
     def outline(self) -> Network:
         """Return the model's structure, with no weights in it."""
-        with torch.device("meta"), quietly():
-            return Network(AutoModelForCausalLM.from_config(copy.deepcopy(self.config)))
+        return self._outline
 
     @property
     def is_packed(self) -> bool:
@@ -184,44 +182,59 @@ class ModelSource:
         """Return the model of a packed folder."""
         assert self.folder is not None
         with explained(f"The config of {self.name} does not describe a model", "export it again"), quietly():
-            return assemble(self.config, read_packed(self.folder), dtype, install)
+            return self.with_generation(assemble(self.config, read_packed(self.folder), dtype, install))
 
     def weight_files(self) -> list[Path]:
         """Return the safetensors files, fetching them first if they are on the Hub."""
         assert self.folder is not None
         if self.is_packed:
             return [self.folder / PACKED_FILE]
-        self._fetch("model.safetensors", "model*.safetensors*")
-        files = sorted(self.folder.glob("model*.safetensors"))
-        if not files:
-            raise SparsexpertError(f"{self.name} has no safetensors weights; pickled ones are not read, so convert it.")
-        return files
+        self._fetch(SINGLE, "model*.safetensors*")
+        return shard_files(self.folder, self.name)
 
     def weight_bytes(self) -> int:
         return sum(file.stat().st_size for file in self.weight_files())
 
+    @cached_property
+    def stored(self) -> dict[str, Stored]:
+        """Where each parameter comes from. Making it checks that all are there."""
+        outline = self.outline()
+        if self._live is not None:
+            found = in_memory(dict(self._live.named_parameters()))
+        elif self.is_packed:
+            found = unpacking(outline, read_packed(self.folder))
+        else:
+            found = in_files(self.weight_files(), self.name)
+        if len(self.tokenizer) > outline.model.get_input_embeddings().num_embeddings + 64:
+            raise SparsexpertError(f"The tokenizer of {self.name} has more tokens than the model; use the model's own.")
+        return match(outline.model, found, self.name)
+
     def fingerprint(self) -> str:
         """Return a digest of the weights, the same wherever they lie and however they are sharded."""
-        model = self._live if self._live is not None else self.load(torch.device("cpu"), self.stored_dtype).model
-        return weights_digest(parameter.detach().bfloat16() for parameter in model.parameters())
+        entries = dict.fromkeys(self.stored.values())
+        return weights_digest(entry.read().to(self.stored_dtype).bfloat16() for entry in entries)
 
-    def load(self, device: torch.device, dtype: torch.dtype) -> Network:
-        if self._live is not None:
-            model = copy.deepcopy(self._live)
-            for parameter in model.parameters():  # not the buffers: rotary frequencies must stay float32
-                parameter.data = parameter.data.to(dtype)
-        elif self.is_packed:
-            model = self.assembled(dtype, install_dense)
-        else:
-            self.weight_files()
-            with explained(f"The weights of {self.name} cannot be read", "fetch or copy them again"), quietly():
-                model, report = AutoModelForCausalLM.from_pretrained(
-                    self.folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-                )
-            if missing := sorted(report["missing_keys"]):
-                raise SparsexpertError(
-                    f"{self.name} lacks the tensors {', '.join(missing[:8])}; use a whole checkpoint."
-                )
-        if len(self.tokenizer) > model.get_input_embeddings().num_embeddings + 64:
-            raise SparsexpertError(f"The tokenizer of {self.name} has more tokens than the model; use the model's own.")
-        return Network(model.to(device).eval().requires_grad_(False))
+    def stamp(self) -> str:
+        """Return a digest of all that decides what the model computes. Nothing is unpacked for it."""
+        if self.folder is None:
+            return self.fingerprint()
+        total = 0
+        for file in (self.folder / "config.json", *self.weight_files()):
+            with (
+                explained(f"{file.name} of {self.name} cannot be read", "fetch or copy it again"),
+                file.open("rb") as f,
+            ):
+                while chunk := f.read(2**20):
+                    total = zlib.crc32(chunk, total)
+        return f"{total:08x}"
+
+    def load(self, device: torch.device, dtype: torch.dtype, paged: bool = False) -> Network:
+        """Return a copy: whole, or one that reads each block when it is wanted."""
+        with quietly():
+            return Network(self.with_generation(Pager(self.config, self.stored, device, dtype).take(paged)))
+
+    def with_generation(self, model: Any) -> Any:
+        if settings := self.generation_settings():
+            with explained(f"The generation settings of {self.name} are not valid", "mend or remove them"), quietly():
+                model.generation_config = GenerationConfig.from_dict(settings)
+        return model

@@ -27,7 +27,7 @@ def plan_backward(network: Network, longest: int) -> BackwardPlan:
     channels = attention + sum(sum(matrix.weight.shape) for matrix in block.matrices)
     per_token = channels * len(network.blocks) * network.dtype.itemsize
     fitting = free_memory(network.device) // 2 // per_token
-    if fitting < longest:
+    if fitting < longest or network.pager:
         return BackwardPlan(longest, recompute=True)
     # Powers of two, so that small changes in free memory do not change how a batch is split.
     return BackwardPlan(min(pass_tokens(network.device), 2 ** (fitting.bit_length() - 1)), recompute=False)

@@ -10,7 +10,9 @@ from sparsexpert.models.patching import forwards
 from sparsexpert.models.structure import Network
 
 #: Norms that compute weight · cast(x / rms(x)). Gemma and OLMo 2 round elsewhere, and keep their own code.
-_PLAIN_NORMS = {f"{name}RMSNorm" for name in ("Llama", "SmolLM3", "Mistral", "Qwen2", "Qwen3", "Phi3")}
+_PLAIN_NORMS = {
+    f"{name}RMSNorm" for name in ("Llama", "SmolLM3", "Mistral", "Qwen2", "Qwen3", "Phi3", "Mixtral", "Qwen3Moe")
+}
 
 
 class _RMSNorm(torch.autograd.Function):

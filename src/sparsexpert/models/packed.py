@@ -12,6 +12,7 @@ from transformers import AttentionInterface
 
 from sparsexpert.batches import Batch, positions_of
 from sparsexpert.models.norms import fused_norms
+from sparsexpert.models.patching import forwards
 from sparsexpert.models.structure import Network
 
 _NAME = "sparsexpert_packed"
@@ -95,7 +96,7 @@ def packed(network: Network, training: bool = False) -> Iterator[None]:
     config._attn_implementation = _NAME
     model.train(training)
     try:
-        with fused_norms(network):
+        with fused_norms(network), forwards({b.mixture.module: b.mixture for b in network.blocks if b.mixture}):
             yield
     finally:
         config._attn_implementation = before[0]

@@ -1,20 +1,28 @@
 """A model seen as blocks, each a run of groups of matrices that read one input."""
 
 import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sparsexpert.errors import SparsexpertError
+from sparsexpert.errors import NotFiniteError, SparsexpertError
 from sparsexpert.masks import cast_masked
+from sparsexpert.models.cost import release_memory
 from sparsexpert.models.families import Family, family_of
+from sparsexpert.models.mixtures import Mixture, Slice
+from sparsexpert.models.paging import Pager
+from sparsexpert.models.patching import forwards
+from sparsexpert.shelf import Shelf
 
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """One prunable matrix. `module` is a Linear or a Conv1D, or a peft layer around one."""
+    """One prunable matrix. `module` is a Linear, a Conv1D or an expert's slice, or a peft layer around one."""
 
     name: str
     module: nn.Module
@@ -24,8 +32,13 @@ class Matrix:
         return getattr(self.module, "base_layer", self.module)
 
     @property
+    def is_routed(self) -> bool:
+        """It belongs to an expert of a mixture, and sees only the tokens that the router sends it."""
+        return isinstance(self.module, Slice)
+
+    @property
     def is_transposed(self) -> bool:
-        return not isinstance(self.layer, nn.Linear | nn.Embedding)
+        return not isinstance(self.layer, nn.Linear | nn.Embedding | Slice)
 
     @property
     def weight(self) -> Tensor:
@@ -36,7 +49,7 @@ class Matrix:
     def write(self, weight: Tensor, mask: Tensor | None = None) -> None:
         """Store a float32 weight, casting once; with a mask, the stored zeros are exactly the mask's."""
         if not weight.sum().isfinite():
-            raise SparsexpertError(f"{self.name} is no longer finite; try --dtype float32, or a lower --lr.")
+            raise NotFiniteError(f"{self.name} is no longer finite; try --dtype float32, or a lower --lr.")
         self.weight.copy_(weight if mask is None else cast_masked(weight, mask, self.weight.dtype))
 
 
@@ -54,26 +67,45 @@ class Group:
     def name(self) -> str:
         return self.matrices[0].name
 
+    @property
+    def channels(self) -> int:
+        return self.matrices[0].weight.shape[1]
+
+    @property
+    def is_routed(self) -> bool:
+        return self.matrices[0].is_routed
+
 
 class Block:
-    """One transformer block. `groups` are in running order: q/k/v, attention output, gate/up, down."""
+    """One transformer block. `groups` are in running order: q/k/v, attention output, each MLP's gate/up and down."""
 
     def __init__(self, index: int, module: nn.Module, family: Family, config: Any) -> None:
         self.index, self.module, self.family, self.config = index, module, family, config
+        self.name = f"{family.blocks}.{index}"
 
         def matrices(*names: str) -> tuple[Matrix, ...]:
-            return tuple(Matrix(f"{family.blocks}.{index}.{name}", module.get_submodule(name)) for name in names)
+            return tuple(Matrix(f"{self.name}.{name}", module.get_submodule(name)) for name in names)
 
         def closing(name: str, repairs: bool) -> Group:
             parent = name.rpartition(".")[0]
             return Group(matrices(name), module.get_submodule(parent) if parent else None, repairs)
 
+        def routed(part: Slice) -> Group:
+            return Group((Matrix(f"{self.name}.{family.experts}.{part.index}.{part.stack}", part),))
+
         attention_repairs, mlp_repairs = family.repairs(config)
+        experts = dict(module.named_modules()).get(family.experts) if family.experts else None
+        self.mixture = None if experts is None else Mixture(experts)
+        #: gate/up and down: one pair, or one for each expert.
+        self.mlps = (
+            [(routed(first), routed(down)) for first, down in self.mixture.experts]
+            if self.mixture
+            else [(Group(matrices(*family.mlp_in)), closing(family.mlp_out, mlp_repairs))]
+        )
         self.groups = (
             Group(matrices(*family.attention_in)),
             closing(family.attention_out, attention_repairs),
-            Group(matrices(*family.mlp_in)),
-            closing(family.mlp_out, mlp_repairs),
+            *(group for pair in self.mlps for group in pair),
         )
         self.attention = self.groups[1].owner
         self.matrices = [matrix for group in self.groups for matrix in group.matrices]
@@ -82,12 +114,23 @@ class Block:
         module = copy.deepcopy(self.module, {id(self.config): self.config})
         return Block(self.index, module, self.family, self.config)
 
+    def state(self) -> dict[str, Tensor]:
+        return {name: parameter.detach() for name, parameter in self.module.named_parameters(self.name)}
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        for name, parameter in self.module.named_parameters(self.name):
+            parameter.data = state[name].to(parameter.device)
+
 
 class Network:
-    """A supported causal language model, with or without peft layers in it."""
+    """A supported causal language model, with or without peft layers in it.
+
+    If it is paged, a block has weights only inside `each` or `paging`. Shapes and types are always there.
+    """
 
     def __init__(self, model: Any) -> None:
         self.model = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self.pager: Pager | None = getattr(self.model, "pager", None)
         self.family = family_of(self.model.config)
         self.config = self.model.config.get_text_config()
         modules = self.model.get_submodule(self.family.blocks)
@@ -108,3 +151,41 @@ class Network:
     @property
     def dtype(self) -> torch.dtype:
         return self.blocks[0].matrices[0].weight.dtype
+
+    def _holding(self, block: Block) -> AbstractContextManager[None]:
+        return self.pager.holding(block.index) if self.pager else nullcontext()
+
+    def each(self, blocks: Iterable[Block] | None = None) -> Iterator[Block]:
+        """Yield the blocks, each with its weights until the next is taken."""
+        for block in self.blocks if blocks is None else blocks:
+            with self._holding(block):
+                yield block
+            if self.pager:
+                release_memory()
+
+    def each_matrix(self) -> Iterator[Matrix]:
+        return (matrix for block in self.each() for matrix in block.matrices)
+
+    def each_parameter(self) -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in self.model.named_parameters():
+            yield name, self.pager.read(name) if self.pager and self.pager.is_paged(name) else parameter.detach()
+
+    def paging(self) -> AbstractContextManager[None]:
+        """Let the whole model run, without gradients. If it is paged, every pass reads all of it."""
+
+        def run(block: Block, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with self._holding(block):
+                return forward(*args, **kwargs)
+
+        return forwards({b.module: partial(run, b, b.module.forward) for b in self.blocks if self.pager})
+
+    def follow(self, block: Block, shelf: Shelf, entry: str) -> None:
+        """Say that the shelf has the block's state, so that changes to a paged block last."""
+        if self.pager:
+            self.pager.follow(block.index, shelf, entry)
+
+    def keep(self, block: Block, shelf: Shelf) -> None:
+        """Make changes to a paged block last."""
+        if self.pager:
+            shelf.put(block.name, block.state())
+            self.follow(block, shelf, block.name)

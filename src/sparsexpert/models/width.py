@@ -1,29 +1,31 @@
 """Cutting out the MLP channels that pruning has emptied, which leaves a smaller ordinary model."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from sparsexpert.models.structure import Matrix, Network
+from sparsexpert.shelf import Shelf
 
 
 def _keep(matrix: Matrix, indices: Tensor, dimension: int) -> None:
     layer, weight = matrix.layer, matrix.weight.index_select(dimension, indices)
-    layer.weight = nn.Parameter((weight.T if matrix.is_transposed else weight).contiguous(), False)
+    layer.weight.data = (weight.T if matrix.is_transposed else weight).contiguous()
     if dimension == 0 and layer.bias is not None:
-        layer.bias = nn.Parameter(layer.bias.detach()[indices], False)
+        layer.bias.data = layer.bias.detach()[indices]
     for name, size in zip(
         ("nf", "nx") if matrix.is_transposed else ("out_features", "in_features"), weight.shape, strict=True
     ):
         setattr(layer, name, size)
 
 
-def cut_channels(network: Network) -> str:
+def cut_channels(network: Network, shelf: Shelf) -> str:
     """Remove the channels whose column of the MLP's output matrix is zero, and return a note that says so."""
     before, channels = network.model.num_parameters(), network.blocks[0].matrices[-1].weight.shape[1]
-    for block in network.blocks:
+    for block in network.each():
         used = block.matrices[-1].weight.bool().any(0)
         for matrix in block.groups[2].matrices:
             _keep(matrix, used.repeat(len(matrix.weight) // channels).nonzero()[:, 0], 0)
         _keep(block.matrices[-1], used.nonzero()[:, 0], 1)
+        network.keep(block, shelf)
     kept = network.blocks[0].matrices[-1].weight.shape[1]
     setattr(network.config, network.family.channels, kept)
     return (

@@ -37,7 +37,8 @@ def write_general_text(
     rows = max(1, round(tokens / length))
     generator = torch.Generator().manual_seed(seed)
     examples: list[Example] = []
-    with progress.task("Writing general text", -(-rows // _ROWS_AT_ONCE) * (length - len(start))) as advance:
+    steps = -(-rows // _ROWS_AT_ONCE) * (length - len(start))
+    with network.paging(), progress.task("Writing general text", steps) as advance:
         for draws in torch.rand(rows, length - len(start), generator=generator).split(_ROWS_AT_ONCE):
             ids = [torch.full((len(draws), 1), (start or [end])[0], device=network.device)]
             cache = {cache_keyword(network.model): DynamicCache(config=network.config)}

@@ -1,31 +1,57 @@
 """Counting zeros, and reading a pattern from them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from dataclasses import dataclass
 
-from sparsexpert.models.structure import Matrix
+from sparsexpert.models.structure import Matrix, Network
 from sparsexpert.patterns import SPARSE_FROM
 
 
-def count_zeros(matrix: Matrix) -> int:
+def _count(matrix: Matrix) -> int:
     return matrix.weight.numel() - int(matrix.weight.bool().count_nonzero())
 
 
-def sparsity(matrices: Sequence[Matrix]) -> float:
-    return sum(map(count_zeros, matrices)) / sum(matrix.weight.numel() for matrix in matrices)
+@dataclass(frozen=True)
+class Zeros:
+    """For each matrix by name, how many zeros and how many weights it has."""
+
+    counts: dict[str, int]
+    sizes: dict[str, int]
+
+    @classmethod
+    def of(cls, network: Network) -> "Zeros":
+        counts = {matrix.name: _count(matrix) for matrix in network.each_matrix()}
+        return cls(counts, {matrix.name: matrix.weight.numel() for matrix in network.matrices})
+
+    def share(self, matrices: Iterable[Matrix] | None = None) -> float:
+        names = list(self.sizes) if matrices is None else [matrix.name for matrix in matrices]
+        return sum(self.counts[name] for name in names) / sum(self.sizes[name] for name in names)
+
+    @property
+    def by_matrix(self) -> dict[str, float]:
+        return {name: count / self.sizes[name] for name, count in self.counts.items()}
 
 
-def matrix_sparsities(matrices: Iterable[Matrix]) -> dict[str, float]:
-    return {matrix.name: sparsity([matrix]) for matrix in matrices}
+def sparsity(network: Network) -> float:
+    return Zeros.of(network).share()
 
 
-def pattern_of(matrices: Iterable[Matrix]) -> str:
+def pattern_of(network: Network) -> str:
     """Return "dense", "unstructured", or the smallest N:M (M up to 64) that every pruned matrix follows exactly."""
-    pruned = [matrix for matrix in matrices if sparsity([matrix]) >= SPARSE_FROM]
-    if not pruned:
-        return "dense"
-    for group in range(2, 65):
-        if all(matrix.weight.shape[1] % group == 0 and matrix.weight.shape[1] > group for matrix in pruned):
-            keep = int(pruned[0].weight[0, :group].count_nonzero())
-            if all((matrix.weight.bool().unflatten(1, (-1, group)).sum(-1) == keep).all() for matrix in pruned):
-                return f"{keep}:{group}"
-    return "unstructured"
+    possible: list[tuple[int, int]] | None = None
+    for matrix in network.each_matrix():
+        if _count(matrix) < SPARSE_FROM * matrix.weight.numel():
+            continue
+        kept = matrix.weight.bool()
+        if possible is None:
+            possible = [(int(kept[0, :group].sum()), group) for group in range(2, 65)]
+        possible = [
+            (keep, group)
+            for keep, group in possible
+            if kept.shape[1] % group == 0
+            and kept.shape[1] > group
+            and all((rows.unflatten(1, (-1, group)).sum(-1) == keep).all() for rows in (kept[:1], kept))
+        ]
+        if not possible:
+            return "unstructured"
+    return "dense" if possible is None else "{}:{}".format(*possible[0])

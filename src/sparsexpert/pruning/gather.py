@@ -1,16 +1,22 @@
-"""Gathering the statistics of one block from the batches that stand before it."""
+"""Gathering the statistics of one block from the batches that stand before it, summed over the team."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from sparsexpert import team
 from sparsexpert.methods import copal
 from sparsexpert.methods.base import Inputs, Need
+from sparsexpert.models.patching import Stop
 from sparsexpert.models.structure import Block, Group
 from sparsexpert.pruning.walk import Passage, can_remember
 from sparsexpert.statistics import Moments
+
+STARVED_NOTE = "the router sent the expert too few tokens, so its statistics were topped up from all the tokens"
 
 
 @dataclass
@@ -20,76 +26,142 @@ class GroupStatistics:
     inputs: Inputs | None = None
     drift: dict[str, Tensor] = field(default_factory=dict)
     importance: dict[str, Tensor] = field(default_factory=dict)
+    starved: bool = False
+
+    @property
+    def notes(self) -> list[str]:
+        return [STARVED_NOTE] * self.starved + sorted(self.inputs.notes if self.inputs else ())
+
+
+#: Groups that can be solved at the same time.
+Stage = dict[Group, GroupStatistics]
+#: Takes a group, its (tokens, channels) input, and the lengths of the segments in that.
+Observer = Callable[[Group, Tensor, Sequence[int]], None]
 
 
 def _moments(group: Group, full: bool) -> Moments:
-    weight = group.matrices[0].weight
-    return Moments(weight.shape[1], full, weight.device)
+    return Moments(group.channels, full, group.matrices[0].weight.device)
+
+
+def _top_up(block: Block, passages: Sequence[Passage], seen: dict[Group, int], observe: Observer) -> set[Group]:
+    """Show every token to each expert that saw fewer than its widest input has channels, and return their groups.
+
+    The tokens are scaled down, so that together they weigh as much as the ones that the expert lacks.
+    """
+    mixture, least = block.mixture, max(group.channels for group in block.mlps[0])
+    assert mixture
+    own = [sum(sum(passage.lengths) for passage in passages), *(seen[first] for first, _ in block.mlps)]
+    tokens, *counts = team.summed(torch.tensor(own)).tolist()
+    scales = {pair: ((least - n) / tokens) ** 0.5 for pair, n in zip(block.mlps, counts, strict=True) if n < least}
+
+    def show(lengths: Sequence[int], rows: Tensor, *_: Tensor) -> None:
+        for (first, down), scale in scales.items():
+            observe(first, rows * scale, lengths)
+            observe(down, mixture.gated(first.matrices[0].module(rows)) * scale, lengths)
+        raise Stop
+
+    for passage in passages if scales else ():
+        with suppress(Stop):
+            passage.run(block, {mixture.module: partial(show, passage.lengths)})
+    return {group for pair in scales for group in pair}
+
+
+def _observe(block: Block, passages: Sequence[Passage], groups: Sequence[Group], observe: Observer) -> set[Group]:
+    """Show `observe` the groups' inputs in the block as it stands, and return those that were topped up."""
+    seen = dict.fromkeys(groups, 0)
+
+    def see(lengths: Sequence[int], group: Group, rows: Tensor) -> None:
+        if group in seen and len(rows):
+            seen[group] += len(rows)
+            observe(group, rows, [len(rows)] if group.is_routed else lengths)
+
+    for passage in passages:
+        passage.watch(block, partial(see, passage.lengths))
+    return _top_up(block, passages, seen, observe) if block.mixture else set()
+
+
+def _gather_moments(block: Block, passages: Sequence[Passage], groups: Sequence[Group], full: bool) -> Stage:
+    moments = {group: _moments(group, full) for group in groups}
+    starved = _observe(block, passages, groups, lambda group, rows, _: moments[group].add(rows))
+    return {group: GroupStatistics(Inputs(moments.pop(group).total()), starved=group in starved) for group in groups}
 
 
 def gather_moments(block: Block, passages: Sequence[Passage], full: bool) -> dict[Group, Tensor]:
     """Return H, or only D, for every group, in one pass through the block as it stands."""
-    moments = {group: _moments(group, full) for group in block.groups}
-    for passage in passages:
-        passage.watch(block, lambda group, rows: moments[group].add(rows))
-    return {group: total.total() for group, total in moments.items()}
+    stage = _gather_moments(block, passages, block.groups, full)
+    return {group: found.inputs.moments for group, found in stage.items() if found.inputs}
 
 
-def _gather_importance(block: Block, passages: Sequence[Passage]) -> dict[Group, GroupStatistics]:
+def _gather_importance(block: Block, passages: Sequence[Passage]) -> Stage:
     """Each example is one of COPAL's segments."""
-    found = {group: GroupStatistics() for group in block.groups}
-    for passage in passages:
+    totals = {matrix: torch.zeros(matrix.weight.shape, device=matrix.weight.device) for matrix in block.matrices}
 
-        def add(group: Group, rows: Tensor, lengths: tuple[int, ...] = passage.lengths) -> None:
-            spreads = torch.stack([copal.input_spreads(segment) for segment in rows.split(list(lengths))])
-            for matrix in group.matrices:
-                total = found[group].importance
-                total[matrix.name] = copal.importance(matrix.weight.float(), spreads).add_(total.get(matrix.name, 0))
+    def add(group: Group, rows: Tensor, lengths: Sequence[int]) -> None:
+        spreads = torch.stack([copal.input_spreads(segment) for segment in rows.split(list(lengths))])
+        for matrix in group.matrices:
+            totals[matrix] += copal.importance(matrix.weight.float(), spreads)
 
-        passage.watch(block, add)
-    return found
+    starved = _observe(block, passages, block.groups, add)
+    return {
+        group: GroupStatistics(
+            importance={m.name: team.summed(totals[m]) for m in group.matrices}, starved=group in starved
+        )
+        for group in block.groups
+    }
 
 
-def gather(block: Block, passages: Sequence[Passage], needs: Need) -> dict[Group, GroupStatistics]:
+def gather(block: Block, passages: Sequence[Passage], needs: Need) -> Iterator[Stage]:
+    """Yield all the groups as one stage."""
     if Need.IMPORTANCE in needs:
-        return _gather_importance(block, passages)
-    if not needs & (Need.SQUARES | Need.GRAM):
-        return {group: GroupStatistics() for group in block.groups}
-    moments = gather_moments(block, passages, Need.GRAM in needs)
-    return {group: GroupStatistics(Inputs(total)) for group, total in moments.items()}
+        yield _gather_importance(block, passages)
+    elif needs & (Need.SQUARES | Need.GRAM):
+        yield _gather_moments(block, passages, block.groups, Need.GRAM in needs)
+    else:
+        yield {group: GroupStatistics() for group in block.groups}
 
 
-def track(block: Block, sparse: Sequence[Passage], dense: Sequence[Passage]) -> Iterator[tuple[Group, GroupStatistics]]:
+def _tracked(
+    block: Block, original: Block, position: int, sparse: Sequence[Passage], dense: Sequence[Passage], remember: bool
+) -> GroupStatistics:
+    group = block.groups[position]
+    moments, weight = _moments(group, full=True), group.matrices[0].weight
+    # Without the streams' gap the drift is W·(X − X̃)ᵀX̃, and the product after W serves the whole group.
+    halves = torch.zeros(2, weight.shape[0 if group.repairs else 1], weight.shape[1], device=weight.device)
+    for ours, theirs in zip(sparse, dense, strict=True):
+        rows = ours.reach(block, group)
+        gap = theirs.reach(original, original.groups[position]) - rows
+        if group.repairs:
+            gap = torch.addmm((theirs.residual(original) - ours.residual(block)).to(gap.dtype), gap, weight.T)
+        moments.add(rows)
+        # The drift is a small correction, so each batch's product may round to bfloat16; float16 would overflow.
+        if rows.dtype == torch.float16:
+            gap, rows = gap.float(), rows.float()
+        for half, part in zip(halves, (slice(len(rows) // 2), slice(len(rows) // 2, None)), strict=True):
+            half += gap[part].T @ rows[part]
+        if position == (1 if block.mixture else len(block.groups) - 1):
+            theirs.advance(original)
+        if not remember:
+            ours.forget()
+            theirs.forget()
+    team.summed(halves)
+    fast = torch.bfloat16 if weight.dtype == torch.bfloat16 else torch.float32
+    drift = {m.name: halves if group.repairs else (m.weight.to(fast) @ halves.to(fast)).float() for m in group.matrices}
+    return GroupStatistics(Inputs(moments.total()), drift)
+
+
+def track(block: Block, sparse: Sequence[Passage], dense: Sequence[Passage]) -> Iterator[Stage]:
     """Yield each group with H = X̃ᵀX̃ and the drift (Y − layer(X̃))ᵀX̃; the caller prunes it before taking the next.
 
     X̃ is the group's input in the pruned model, and Y its output in the dense one. Where the output is added to the
     residual stream, Y also holds the gap between the two streams. The drift is kept apart for two halves of
     each batch. The dense passages end up past the block.
+
+    The two streams of a mixture are routed differently, so its experts come last, together, and with H alone.
     """
     original, remember = block.copy(), can_remember(block, sparse)
-    for group, dense_group in zip(block.groups, original.groups, strict=True):
-        moments = _moments(group, full=True)
-        # Without the streams' gap the drift is W·(X − X̃)ᵀX̃, and the product after W serves the whole group.
-        weight = group.matrices[0].weight
-        halves = torch.zeros(2, weight.shape[0 if group.repairs else 1], weight.shape[1], device=weight.device)
-        for ours, theirs in zip(sparse, dense, strict=True):
-            rows = ours.reach(block, group)
-            gap = theirs.reach(original, dense_group) - rows
-            if group.repairs:
-                gap = torch.addmm((theirs.residual(original) - ours.residual(block)).to(gap.dtype), gap, weight.T)
-            moments.add(rows)
-            # The drift is a small correction, so each batch's product may round to bfloat16; float16 would overflow.
-            if rows.dtype == torch.float16:
-                gap, rows = gap.float(), rows.float()
-            for half, part in zip(halves, (slice(len(rows) // 2), slice(len(rows) // 2, None)), strict=True):
-                half += gap[part].T @ rows[part]
-            if group is block.groups[-1]:
-                theirs.advance(original)
-            if not remember:
-                ours.forget()
-                theirs.forget()
-        fast = torch.bfloat16 if weight.dtype == torch.bfloat16 else torch.float32
-        drift = {
-            m.name: halves if group.repairs else (m.weight.to(fast) @ halves.to(fast)).float() for m in group.matrices
-        }
-        yield group, GroupStatistics(Inputs(moments.total()), drift)
+    for position, group in enumerate(block.groups):
+        if not group.is_routed:
+            yield {group: _tracked(block, original, position, sparse, dense, remember)}
+    del original
+    if block.mixture:
+        yield _gather_moments(block, sparse, block.groups[2:], full=True)

@@ -1,25 +1,36 @@
 """Packing a model's matrices: as they are at 16 bits, or rounded to 8 or 4."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsexpert import progress
 from sparsexpert.batches import Example
-from sparsexpert.errors import SparsexpertError
+from sparsexpert.errors import NotFiniteError, SparsexpertError
+from sparsexpert.formats.packed import Contents, Parts, flatten, unflatten
 from sparsexpert.kernels.bitmap import Packed, pack
-from sparsexpert.methods.base import Inputs, Problem
-from sparsexpert.methods.quantise import quantise
+from sparsexpert.methods.base import Need, Problem
+from sparsexpert.methods.quantise import quantise, round_rows
 from sparsexpert.methods.refit import repaired
 from sparsexpert.models.assembly import vocabulary_matrices
 from sparsexpert.models.structure import Block, Matrix, Network
 from sparsexpert.patterns import Pattern
-from sparsexpert.pruning.gather import gather_moments, track
-from sparsexpert.pruning.walk import Passage, walk
+from sparsexpert.pruning.gather import GroupStatistics, Stage
+from sparsexpert.pruning.recording import record
+from sparsexpert.shelf import Shelf, Tensors
 
 #: Every token passes through the embedding and the head unaided, so they keep at least this many bits.
 _VOCABULARY_BITS = 8
+_OUTSIDE = "outside"
+
+
+def _entry(state: Mapping[str, Tensor], matrices: dict[str, Packed], notes: list[str]) -> tuple[Tensors, Any]:
+    """Return what goes on the shelf for some parameters, of which `matrices` are packed."""
+    others = {name: value for name, value in state.items() if name.removesuffix(".weight") not in matrices}
+    tensors, described = flatten(Contents(matrices, others))
+    return tensors, {"matrices": described, "notes": notes}
 
 
 def _lossless(matrix: Matrix) -> Packed:
@@ -33,44 +44,57 @@ def _lossless(matrix: Matrix) -> Packed:
 
 
 def _plain(matrix: Matrix, bits: int) -> Packed:
-    if not matrix.weight.abs().max().isfinite():
-        raise SparsexpertError(f"{matrix.name} holds weights that are not finite; use a sound model.")
-    return _lossless(matrix) if bits == 16 else quantise(matrix.weight.float(), matrix.weight.bool(), bits)
+    if bits == 16:
+        return _lossless(matrix)
+    return round_rows(matrix.weight) if bits == 8 else quantise(matrix.weight.float(), matrix.weight.bool(), bits)
 
 
-def pack_network(network: Network, bits: int, examples: Sequence[Example]) -> tuple[dict[str, Packed], list[str]]:
-    """Return the packed matrices, and notes. With `examples`, errors are made up for, and the network is changed.
-
-    At 4 bits, each matrix also repairs what the rounding of the earlier ones did to its input.
-    """
+def _outside_blocks(network: Network, bits: int) -> tuple[Tensors, Any]:
     embedding, head = vocabulary_matrices(network)
-    plain = [embedding] if head.weight.data_ptr() == embedding.weight.data_ptr() else [embedding, head]
-    packed, notes = {matrix.name: _plain(matrix, max(bits, _VOCABULARY_BITS)) for matrix in plain}, set[str]()
-    if not examples:
-        return packed | {m.name: _plain(m, bits) for m in progress.track(network.matrices, "Packing")}, []
-    original: list[Passage] = []
+    matrices = [embedding] if head.layer.weight is embedding.layer.weight else [embedding, head]
+    state = {n: p for n, p in network.model.named_parameters() if not n.startswith(f"{network.family.blocks}.")}
+    return _entry(state, {matrix.name: _plain(matrix, bits) for matrix in matrices}, [])
 
-    def round_off(matrix: Matrix, inputs: Inputs, drift: Tensor | None = None) -> None:
+
+def pack_network(network: Network, bits: int, examples: Sequence[Example], shelf: Shelf) -> tuple[Parts, list[str]]:
+    """Shelve the packed model a block at a time, and return its parts and notes.
+
+    With `examples`, errors are made up for. At 4 bits, each matrix also repairs what the rounding of the earlier ones
+    did to its input.
+    """
+
+    def round_off(matrix: Matrix, found: GroupStatistics) -> Packed:
+        if found.inputs is None:
+            return _plain(matrix, bits)
         weight, mask = matrix.weight.float().contiguous(), matrix.weight.bool()
-        found = packed[matrix.name] = quantise(
-            repaired(Problem(weight, Pattern(0), inputs, drift=drift)), mask, bits, inputs
-        )
-        matrix.write(found.unpack().to(weight.device), mask)
-        notes.update(f"At some inputs, {note}." for note in inputs.notes)
+        aim = repaired(Problem(weight, Pattern(0), found.inputs, drift=found.drift.get(matrix.name)))
+        if not aim.square().sum().isfinite():
+            raise NotFiniteError(f"The weights or the inputs of {matrix.name} are not finite; use a sound model.")
+        packed = quantise(aim, mask, bits, found.inputs)
+        matrix.write(packed.unpack().to(weight.device), mask)
+        return packed
 
-    def visit(block: Block, passages: list[Passage]) -> None:
-        if bits == 8:
-            for group, gram in gather_moments(block, passages, full=True).items():
-                inputs = Inputs(gram)
-                for matrix in group.matrices:
-                    round_off(matrix, inputs)
-            return
-        if not original:
-            original.extend(passage.fork() for passage in passages)
-        for group, found in track(block, passages, original):
-            assert found.inputs
-            for matrix in group.matrices:
-                round_off(matrix, found.inputs, found.drift[matrix.name])
+    def work(block: Block, stages: Iterator[Stage]) -> tuple[Tensors, Any]:
+        matrices, notes = dict[str, Packed](), []
+        for stage in stages:
+            for group, found in stage.items():
+                matrices |= {matrix.name: round_off(matrix, found) for matrix in group.matrices}
+                notes += found.notes
+        return _entry(block.state(), matrices, notes)
 
-    walk(network, examples, "Quantising", visit, read_only=bits == 8)
-    return packed, sorted(notes)
+    def restore(block: Block) -> None:
+        if examples:
+            found = unflatten(shelf.tensors(block.name), shelf.value(block.name)["matrices"]).matrices
+            for matrix in block.matrices:
+                matrix.write(found[matrix.name].unpack().to(network.device), matrix.weight.bool())
+
+    if not shelf.has(_OUTSIDE):
+        shelf.put(_OUTSIDE, *_outside_blocks(network, max(bits, _VOCABULARY_BITS)))
+    needs = Need.NOTHING if not examples else Need.GRAM if bits == 8 else Need.GRAM | Need.DRIFT
+    record(network, examples, needs, "Quantising" if examples else "Packing", shelf, work, restore, bits == 8)
+    values = {name: shelf.value(name) for name in (_OUTSIDE, *(block.name for block in network.blocks))}
+    parts = Parts(
+        {key: partial(shelf.tensor, name, key) for name in values for key in shelf.keys(name)},
+        {matrix: shape for value in values.values() for matrix, shape in value["matrices"].items()},
+    )
+    return parts, sorted({f"At some inputs, {note}." for value in values.values() for note in value["notes"]})

@@ -1,10 +1,15 @@
 """Applying a method to the matrices of a model, from statistics however they were gathered."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
+import torch
 from torch import Tensor
 
+from sparsexpert import team
+from sparsexpert.batches import Example
 from sparsexpert.config import HALF, Selecting
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.methods import refit
@@ -12,12 +17,17 @@ from sparsexpert.methods.base import Method, Need, Problem
 from sparsexpert.methods.budgets import sample_importance, share_out
 from sparsexpert.methods.width import channels_kept, drop_channels
 from sparsexpert.models.downstream import downstream_factors
-from sparsexpert.models.structure import Block, Group, Matrix, Network
+from sparsexpert.models.structure import Block, Matrix, Network
 from sparsexpert.models.width import cut_channels
-from sparsexpert.models.zeros import sparsity
+from sparsexpert.models.zeros import Zeros
 from sparsexpert.patterns import SPARSE_FROM, Pattern
-from sparsexpert.pruning.gather import GroupStatistics
+from sparsexpert.pruning.gather import Stage
+from sparsexpert.pruning.recording import record
+from sparsexpert.shelf import Shelf, Tensors
 from sparsexpert.statistics import diagonal
+
+#: What the method had to do, and at which input.
+Notes = list[tuple[str, str]]
 
 
 def chosen_matrices(network: Network, settings: Selecting) -> list[Matrix]:
@@ -28,6 +38,8 @@ def chosen_matrices(network: Network, settings: Selecting) -> list[Matrix]:
             raise SparsexpertError(f"--only {part} matches no matrix; give a part of a name such as {example}.")
     chosen = [m for m in network.matrices if not settings.only or any(part in m.name for part in settings.only)]
     pattern, channels = settings.sparsity or HALF, network.matrices[-1].weight.shape[1]
+    if pattern.width and network.family.experts:
+        raise SparsexpertError(f"--sparsity {pattern} does not serve mixtures of experts; give a share such as 50%.")
     if pattern.width and (settings.only or channels_kept(channels, pattern) >= channels):
         cure = "leave out --only" if settings.only else f"it is too little of {channels:,} channels, so raise it"
         raise SparsexpertError(f"--sparsity {pattern} removes whole MLP channels; {cure}.")
@@ -41,8 +53,8 @@ def chosen_matrices(network: Network, settings: Selecting) -> list[Matrix]:
     return chosen
 
 
-def refuse_fewer_zeros(network: Network, settings: Selecting) -> None:
-    present, wanted = sparsity(chosen_matrices(network, settings)), settings.sparsity or HALF
+def refuse_fewer_zeros(network: Network, zeros: Zeros, settings: Selecting) -> None:
+    present, wanted = zeros.share(chosen_matrices(network, settings)), settings.sparsity or HALF
     if wanted.width and present >= SPARSE_FROM:
         raise SparsexpertError(
             f"The model has {present:.1%} zeros, which --sparsity {wanted} would fill; narrow it first."
@@ -62,14 +74,27 @@ def uniform_patterns(matrices: Iterable[Matrix], pattern: Pattern) -> dict[str, 
     return patterns
 
 
-def importance_samples(grams: Mapping[Group, Tensor], sensitivity: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Return what budgets are drawn from, for the matrices of some groups of the dense model."""
-    samples = {}
-    for group, gram in grams.items():
-        costs = refit.removal_costs(gram)
+def importance_samples(stage: Stage, sensitivity: Tensors) -> Tensors:
+    """Return what budgets are drawn from, for one block of the dense model.
+
+    The experts of a mixture pool theirs, so that one which this domain seldom uses is pruned no more than the others.
+    """
+    samples, pools = {}, defaultdict(list)
+    for group, found in stage.items():
+        assert found.inputs
+        costs = refit.removal_costs(found.inputs.moments)
         for matrix in group.matrices:
             samples[matrix.name] = sample_importance(matrix.weight, diagonal(sensitivity[matrix.name]), costs)
+            if matrix.is_routed:
+                pools[matrix.layer.stack].append(matrix.name)
+    for names in pools.values():
+        pooled = torch.cat([samples[name] for name in names]).sort().values[len(names) // 2 :: len(names)]
+        samples |= dict.fromkeys(names, pooled)
     return samples
+
+
+def shelved_samples(network: Network, shelf: Shelf) -> Tensors:
+    return {name: sample for block in network.blocks for name, sample in shelf.tensors(block.name).items()}
 
 
 def has_budgets(method: Method, settings: Selecting) -> bool:
@@ -95,42 +120,79 @@ class Solver:
             self.patterns = share_out(samples, {m.name: m.weight.numel() for m in matrices}, pattern.share)
         else:
             self.patterns = uniform_patterns(matrices, pattern)
-        self._notes: dict[str, list[str]] = defaultdict(list)
 
-    def prune_block(
-        self, block: Block, groups: Iterable[tuple[Group, GroupStatistics]], sensitivity: Mapping[str, Tensor]
-    ) -> None:
+    def _solve(self, block: Block, matrix: Matrix, problem: Problem) -> None:
+        if not problem.pattern.width:
+            matrix.write(*self.method.solve(problem))
+        elif matrix is block.matrices[-1]:
+            matrix.write(*drop_channels(problem))
+        else:
+            matrix.write(refit.repaired(problem))
+
+    def _prune_block(self, block: Block, stages: Iterable[Stage], sensitivity: Tensors) -> Notes:
+        """Each stage's matrices are dealt out among the team."""
         downstream: dict[Matrix, Tensor] = {}
         if Need.DOWNSTREAM in self.method.needs:
             factors = downstream_factors(block, [matrix.weight.float() for matrix in block.matrices])
             downstream = dict(zip(block.matrices, factors, strict=True))
-        for group, statistics in groups:
-            for matrix in group.matrices:
-                if (name := matrix.name) not in self.patterns:
-                    continue
-                problem = Problem(
-                    matrix.weight.float().contiguous(),
-                    self.patterns[name],
-                    statistics.inputs,
-                    downstream.get(matrix),
-                    sensitivity[name].to(matrix.weight.device) if name in sensitivity else None,
-                    statistics.drift.get(name),
-                    statistics.importance.get(name),
-                    within_rows(self.settings),
-                )
-                if not problem.pattern.width:
-                    matrix.write(*self.method.solve(problem))
-                elif matrix is block.matrices[-1]:
-                    matrix.write(*drop_channels(problem))
-                else:
-                    matrix.write(refit.repaired(problem))
-            for note in sorted(statistics.inputs.notes) if statistics.inputs else ():
-                self._notes[note].append(group.name)
 
-    def finish(self) -> list[str]:
-        """Cut out the channels that width pruning has emptied, and return notes for the report."""
-        narrowing = [cut_channels(self.network)] if (self.settings.sparsity or HALF).width else []
+        def solve(stage: Stage, own: Container[Matrix]) -> Notes:
+            notes = []
+            for group in list(stage):
+                statistics = stage.pop(group)  # and with it, its factorisations
+                for matrix in filter(own.__contains__, group.matrices):
+                    name = matrix.name
+                    problem = Problem(
+                        matrix.weight.float().contiguous(),
+                        self.patterns[name],
+                        statistics.inputs,
+                        downstream.get(matrix),
+                        sensitivity.pop(name).to(matrix.weight.device) if name in sensitivity else None,
+                        statistics.drift.pop(name, None),
+                        statistics.importance.pop(name, None),
+                        within_rows(self.settings),
+                    )
+                    self._solve(block, matrix, problem)
+                    notes += [(note, group.name) for note in statistics.notes]
+            return notes
+
+        notes: Notes = []
+        for stage in stages:
+            matrices = [matrix for group in stage for matrix in group.matrices if matrix.name in self.patterns]
+            owners = dict(zip(matrices, team.deal([m.weight.numel() for m in matrices]), strict=True))
+            own = {matrix for matrix, owner in owners.items() if owner == team.rank()}
+            notes += itertools.chain(*team.each(partial(solve, stage, own)))
+            for matrix, owner in owners.items():
+                team.copy_from(owner, matrix.layer.weight.detach())
+        return list(dict.fromkeys(notes))
+
+    def run(
+        self,
+        examples: Sequence[Example],
+        shelf: Shelf,
+        statistics: Callable[[Block, Iterator[Stage]], tuple[Iterable[Stage], Tensors]],
+    ) -> list[str]:
+        """Prune every block, and return notes for the report.
+
+        `statistics` is given what the examples show of a block, and returns the stages and sensitivities to use.
+        """
+        network, needs, pruned = self.network, self.method.needs, shelf.within("pruned")
+
+        def work(block: Block, stages: Iterator[Stage]) -> tuple[Tensors, Notes]:
+            notes = self._prune_block(block, *statistics(block, stages))
+            return block.state(), notes
+
+        def restore(block: Block) -> None:
+            block.restore(pruned.tensors(block.name))
+
+        record(network, examples, needs, "Pruning", pruned, work, restore, read_only=Need.IMPORTANCE in needs)
+        places = defaultdict(list)
+        for block in network.blocks:
+            network.follow(block, pruned, block.name)
+            for note, name in pruned.value(block.name):
+                places[note].append(name)
+        narrowing = [cut_channels(network, shelf.within("cut"))] if (self.settings.sparsity or HALF).width else []
         return narrowing + [
             f"At {names[0]}{f' and {len(names) - 1} more inputs' if names[1:] else ''}, {note}."
-            for note, names in self._notes.items()
+            for note, names in places.items()
         ]

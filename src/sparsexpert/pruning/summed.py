@@ -1,24 +1,25 @@
-"""Statistics that add up across domains: gathered on the dense model, and enough to prune it without any text."""
+"""Statistics that add up across domains: gathered on the dense model, and enough to prune it without any text.
 
-from collections.abc import Callable, Sequence
+A block's statistics go by "KIND:MATRIX". Symmetric matrices are upper triangles.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from sparsexpert import progress
 from sparsexpert.batches import Example, count_tokens
 from sparsexpert.config import Selecting
+from sparsexpert.errors import NotFiniteError
 from sparsexpert.methods.base import Inputs, Method, Need
-from sparsexpert.models.structure import Block, Group, Network
-from sparsexpert.pruning.gather import GroupStatistics, gather
+from sparsexpert.models.structure import Block, Network
+from sparsexpert.pruning.gather import GroupStatistics, Stage
 from sparsexpert.pruning.pruner import backward_share
+from sparsexpert.pruning.recording import record
 from sparsexpert.pruning.sensitivity import is_coupled, measure_sensitivity
-from sparsexpert.pruning.solver import Solver, has_budgets, importance_samples
-from sparsexpert.pruning.walk import Passage, walk
+from sparsexpert.pruning.solver import Solver, has_budgets, importance_samples, shelved_samples
+from sparsexpert.shelf import Shelf, Tensors
 from sparsexpert.statistics import diagonal, from_triangle, to_triangle
-
-#: One block's statistics under "KIND:MATRIX". Symmetric matrices are upper triangles.
-Tensors = dict[str, Tensor]
 
 
 def statistics_bytes(network: Network, method: Method) -> int:
@@ -30,9 +31,7 @@ def statistics_bytes(network: Network, method: Method) -> int:
     count = 0
     for block in network.blocks:
         if method.needs & (Need.GRAM | Need.SQUARES):
-            count += sum(
-                moments(group.matrices[0].weight.shape[1], Need.GRAM in method.needs) for group in block.groups
-            )
+            count += sum(moments(group.channels, Need.GRAM in method.needs) for group in block.groups)
         if Need.SENSITIVITY in method.needs:
             count += sum(moments(len(matrix.weight), is_coupled(block, matrix)) for matrix in block.matrices)
         if Need.IMPORTANCE in method.needs:
@@ -44,37 +43,45 @@ def _flat(moments: Tensor) -> Tensor:
     return to_triangle(moments.cpu()) if moments.ndim == 2 else moments.cpu()
 
 
-def gather_domain(
-    network: Network, method: Method, examples: Sequence[Example], keep: Callable[[int, Tensors], None]
-) -> None:
-    """Hand each block's statistics to `keep`, scaled so that every domain weighs the same.
+def gather_domain(network: Network, method: Method, examples: Sequence[Example], shelf: Shelf) -> Iterator[Tensors]:
+    """Shelve a domain's statistics, scaled so that every domain weighs the same. The result takes them off.
 
     Input statistics are per token. Sensitivities share one factor, which sets their geometric mean to one.
     """
-    tokens, sensitivity, level = count_tokens(examples), {}, 1.0
-    if Need.SENSITIVITY in method.needs:
-        sensitivity = measure_sensitivity(network, backward_share(examples))
-        level = float(
-            torch.stack([diagonal(g).mean() for g in sensitivity.values()]).clamp_min(1e-30).log().mean().exp()
-        )
+    tokens, measured, gathered = count_tokens(examples), shelf.within("sensitivity"), shelf.within("statistics")
+    sensitive, level = Need.SENSITIVITY in method.needs, 1.0
+    if sensitive:
+        measure_sensitivity(network, backward_share(examples), measured)
+        means = [
+            diagonal(measured.tensor(block.name, matrix.name)).mean()
+            for block in network.blocks
+            for matrix in block.matrices
+            if not matrix.is_routed
+        ]
+        level = float(torch.stack(means).clamp_min(1e-30).log().mean().exp())
 
-    def visit(block: Block, passages: list[Passage]) -> None:
+    def scale(block: Block, stages: Iterator[Stage]) -> tuple[Tensors, None]:
         tensors: Tensors = {}
-        for group, found in gather(block, passages, method.needs).items():
+        for group, found in next(stages).items():
             if found.inputs:
                 tensors[f"inputs:{group.name}"] = _flat(found.inputs.moments) / tokens
-            tensors |= {
-                f"importance:{name}": value.cpu().contiguous() / tokens for name, value in found.importance.items()
-            }
-        tensors |= {
-            f"outputs:{m.name}": _flat(sensitivity.pop(m.name)) / level for m in block.matrices if m.name in sensitivity
-        }
-        keep(block.index, tensors)
+            tensors |= {f"importance:{name}": value.cpu() / tokens for name, value in found.importance.items()}
+        for name, moments in measured.tensors(block.name).items() if sensitive else ():
+            tensors[f"outputs:{name}"] = _flat(moments) / level
+        if not all(tensor.sum().isfinite() for tensor in tensors.values()):
+            raise NotFiniteError("The model's activations are not finite; try --dtype float32.")
+        return tensors, None
 
-    walk(network, examples, "Gathering statistics", visit, read_only=True)
+    def take(name: str) -> Tensors:
+        tensors = gathered.tensors(name)
+        gathered.drop(name)
+        return tensors
+
+    record(network, examples, method.needs & ~Need.DRIFT, "Gathering statistics", gathered, scale, read_only=True)
+    return map(take, [block.name for block in network.blocks])
 
 
-def _unpacked(block: Block, tensors: Tensors) -> tuple[dict[Group, GroupStatistics], dict[str, Tensor]]:
+def _unpacked(block: Block, tensors: Tensors) -> tuple[Stage, Tensors]:
     """Return a block's statistics by group, and its sensitivities by matrix."""
     device = block.matrices[0].weight.device
 
@@ -84,7 +91,7 @@ def _unpacked(block: Block, tensors: Tensors) -> tuple[dict[Group, GroupStatisti
     groups, sensitivity = {group: GroupStatistics() for group in block.groups}, {}
     for group, found in groups.items():
         if (flat := tensors.get(f"inputs:{group.name}")) is not None:
-            found.inputs = Inputs(moments(flat, group.matrices[0].weight.shape[1]))
+            found.inputs = Inputs(moments(flat, group.channels))
         for matrix in group.matrices:
             if (importance := tensors.get(f"importance:{matrix.name}")) is not None:
                 found.importance[matrix.name] = importance.to(device)
@@ -94,17 +101,19 @@ def _unpacked(block: Block, tensors: Tensors) -> tuple[dict[Group, GroupStatisti
 
 
 def prune_from_statistics(
-    network: Network, method: Method, read: Callable[[int], Tensors], settings: Selecting
+    network: Network, method: Method, read: Callable[[int], Tensors], settings: Selecting, shelf: Shelf
 ) -> list[str]:
     """Prune the dense network in place, one block's statistics at a time, and return notes for the report."""
-    samples: dict[str, Tensor] | None = None
+
+    def sample(block: Block, _: Iterator[Stage]) -> tuple[Tensors, None]:
+        return importance_samples(*_unpacked(block, read(block.index))), None
+
+    def stored(block: Block, _: Iterator[Stage]) -> tuple[list[Stage], Tensors]:
+        stage, sensitivity = _unpacked(block, read(block.index))
+        return [stage], sensitivity
+
+    samples, budgets = None, shelf.within("budgets")
     if has_budgets(method, settings):
-        samples = {}
-        for block in progress.track(network.blocks, "Setting budgets"):
-            groups, sensitivity = _unpacked(block, read(block.index))
-            samples |= importance_samples({g: s.inputs.moments for g, s in groups.items() if s.inputs}, sensitivity)
-    solver = Solver(network, method, settings, samples)
-    for block in progress.track(network.blocks, "Pruning"):
-        groups, sensitivity = _unpacked(block, read(block.index))
-        solver.prune_block(block, groups.items(), sensitivity)
-    return solver.finish()
+        record(network, [], Need.NOTHING, "Setting budgets", budgets, sample)
+        samples = shelved_samples(network, budgets)
+    return Solver(network, method, settings, samples).run([], shelf, stored)

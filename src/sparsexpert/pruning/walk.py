@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsexpert import progress
+from sparsexpert import progress, team
 from sparsexpert.batches import Batch, Example, pack_all
 from sparsexpert.models.hardware import free_memory, pass_tokens
 from sparsexpert.models.packed import hidden_states, packed
@@ -18,6 +18,8 @@ from sparsexpert.models.structure import Block, Group, Network
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Watcher = Callable[[Group, Tensor], None]
+#: The most bytes of partial results to keep, however much is free.
+MOST_REMEMBERED = 2**32
 
 
 @dataclass
@@ -42,9 +44,9 @@ class Passage:
         self.finished.clear()
         self.stopped.clear()
 
-    def _run(self, block: Block, replacements: dict[nn.Module, Callable[..., Any]]) -> Tensor:
+    def run(self, block: Block, replacements: dict[nn.Module, Callable[..., Any]] | None = None) -> Tensor:
         args, kwargs = self.arguments[block.index]
-        with forwards(replacements):
+        with forwards(replacements or {}):
             return block.module(self.hidden, *args, **kwargs)
 
     def watch(self, block: Block, watcher: Watcher) -> None:
@@ -61,7 +63,7 @@ class Passage:
         with ExitStack() as hooks, suppress(Stop):
             for group in block.groups:
                 hooks.enter_context(group.matrices[0].module.register_forward_pre_hook(partial(see, group)))
-            self.passed = self._run(block, {})
+            self.passed = self.run(block)
 
     def _replays(self, block: Block) -> dict[nn.Module, Callable[..., Any]]:
         """Return forward passes for the block's parts that skip whatever `reach` has computed already."""
@@ -91,7 +93,7 @@ class Passage:
             raise Stop
 
         with suppress(Stop):
-            self._run(block, self._replays(block) | {group.matrices[0].module: stop})
+            self.run(block, self._replays(block) | {group.matrices[0].module: stop})
         if group.owner is not None:
             self.stopped[group.owner] = group, seen[0]
         return seen[0].flatten(0, -2)
@@ -104,12 +106,12 @@ class Passage:
         return stream
 
     def advance(self, block: Block) -> None:
-        self.hidden = self._run(block, self._replays(block)) if self.passed is None else self.passed
+        self.hidden = self.run(block, self._replays(block)) if self.passed is None else self.passed
         self.passed = None
         self.forget()
 
 
-def _enter(network: Network, batch: Batch, read_only: bool) -> Passage:
+def enter(network: Network, batch: Batch, read_only: bool = False) -> Passage:
     """Run what precedes the blocks, and record the arguments that the model gives to each block."""
     calls: list[tuple[Tensor, Arguments]] = []
 
@@ -124,6 +126,11 @@ def _enter(network: Network, batch: Batch, read_only: bool) -> Passage:
     return Passage(calls[0][0], batch.lengths, [arguments for _, arguments in calls], read_only)
 
 
+def own_batches(network: Network, examples: Sequence[Example]) -> list[Batch]:
+    """Return this process's share of the batches, which may be none."""
+    return team.share(pack_all(examples, pass_tokens(network.device), network.device))
+
+
 def walk(
     network: Network,
     examples: Sequence[Example],
@@ -135,19 +142,22 @@ def walk(
 
     In a walk that is `read_only`, they pass through it as they were watched, which saves a second pass.
     """
-    batches = pack_all(examples, pass_tokens(network.device), network.device)
     with torch.no_grad(), packed(network):
-        passages = [_enter(network, batch, read_only) for batch in batches]
-        for block in progress.track(network.blocks, label):
+        passages = [enter(network, batch, read_only) for batch in own_batches(network, examples)]
+        for block in network.each(progress.track(network.blocks, label)):
             visit(block, passages)
             if block is not network.blocks[-1]:
                 for passage in passages:
                     passage.advance(block)
 
 
+def remembered_bytes(block: Block, tokens: int, itemsize: int) -> int:
+    return 2 * tokens * (4 * block.groups[0].channels + block.groups[-1].channels) * itemsize
+
+
 def can_remember(block: Block, passages: Sequence[Passage]) -> bool:
     """Say whether two streams' partial results fit in memory. Either way the numbers are the same."""
-    hidden = passages[0].hidden
-    tokens = sum(passage.hidden.shape[1] for passage in passages)
-    channels = 4 * hidden.shape[-1] + block.matrices[-1].weight.shape[1]
-    return 2 * tokens * channels * hidden.element_size() < free_memory(hidden.device) // 2
+    weight, tokens = block.matrices[0].weight, sum(sum(passage.lengths) for passage in passages)
+    return remembered_bytes(block, tokens, weight.element_size()) < min(
+        MOST_REMEMBERED, free_memory(weight.device) // 4
+    )

@@ -13,6 +13,7 @@ from sparsexpert.results import (
     EvalResult,
     Inspection,
     Measure,
+    Plan,
     Protocol,
     Relative,
     Score,
@@ -202,3 +203,10 @@ def study_tables(result: StudyResult) -> list[Table]:
             ),
         ]
     return tables
+
+
+def plan_table(plan: Plan) -> Table:
+    sizes = {f"Memory on {plan.device}": (plan.memory, plan.free_memory), "Disk": (plan.disk, plan.free_disk)}
+    how = "The model is read a block at a time." if plan.streams else "The whole model is held in memory at times."
+    rows = [[name, *(f"{size / 1e9:,.2f}" for size in pair)] for name, pair in sizes.items()]
+    return Table(["", "Needed, GB", "Free, GB"], rows, f"These are estimates. {how} Nothing was written.")

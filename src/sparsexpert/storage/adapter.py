@@ -8,8 +8,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 from torch import Tensor
 
-from sparsexpert.errors import SparsexpertError
-from sparsexpert.models.loading import explained
+from sparsexpert.errors import SparsexpertError, explained
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 #: Where an expert of the dense recipe keeps its adapter.

@@ -1,6 +1,7 @@
 """Output folders that appear whole or not at all, and never in place of something that is not ours."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ import psutil
 from filelock import FileLock, Timeout
 
 from sparsexpert.errors import SparsexpertError
+from sparsexpert.tensorfiles import flush
 
 LOCK = ".lock"
 
@@ -18,12 +20,13 @@ def _nearest_existing(path: Path) -> Path:
     return next(folder for folder in path.parents if os.path.lexists(folder))
 
 
-def check_space(out: Path, size: int) -> None:
-    free = shutil.disk_usage(_nearest_existing(out.resolve())).free
-    if size > free:
-        raise SparsexpertError(
-            f"{out} needs {size / 1e6:,.0f} MB and its disk has {free / 1e6:,.0f} MB free; make room."
-        )
+def free_space(out: Path) -> int:
+    return shutil.disk_usage(_nearest_existing(out.resolve())).free
+
+
+def check_space(out: Path, size: int, cure: str = "make room") -> None:
+    if size > (free := free_space(out)):
+        raise SparsexpertError(f"{out} needs {size / 1e6:,.0f} MB and its disk has {free / 1e6:,.0f} MB free; {cure}.")
 
 
 def _scratch(out: Path, folder: Path, kind: str) -> Path:
@@ -75,17 +78,6 @@ def write_file(out: Path, text: Iterable[str]) -> None:
         raise SparsexpertError(f"{out} cannot be written ({error.strerror}); nothing was replaced.") from None
 
 
-def flush(*paths: Path) -> None:
-    """Wait until files, and the entries of folders, are on the disk."""
-    for path in paths:
-        if path.is_file() or os.name == "posix":
-            descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
-
-
 def replace_file(path: Path, text: Iterable[str]) -> None:
     """Give a file new content in one step."""
     draft = path.with_name(_draft(path.name))
@@ -112,16 +104,19 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def _clear_leftovers(target: Path) -> None:
-    """Remove what killed runs left half-written."""
-    prefix = f".{target.name}.partial-"
+    """Remove what killed runs left half-written, and put back an output that one had just moved aside."""
     for entry in target.parent.iterdir():
-        pid = entry.name.removeprefix(prefix)
-        if (
-            entry.name.startswith(prefix)
-            and pid.isdigit()
-            and (int(pid) == os.getpid() or not psutil.pid_exists(int(pid)))
-        ):
+        found = re.fullmatch(rf"\.{re.escape(target.name)}\.(partial|old|probe)-(\d+)", entry.name)
+        if found and (int(found[2]) == os.getpid() or not psutil.pid_exists(int(found[2]))):
+            if found[1] == "old" and not target.exists():
+                entry.rename(target)
             shutil.rmtree(entry, ignore_errors=True)
+
+
+def remove(folder: Path) -> None:
+    """Delete a folder, which is gone under its name at once."""
+    _clear_leftovers(folder)
+    shutil.rmtree(folder.rename(_scratch(folder, folder.parent, "partial")), ignore_errors=True)
 
 
 @contextmanager

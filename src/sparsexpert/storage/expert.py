@@ -1,26 +1,30 @@
 """The expert folder: an ordinary save_pretrained folder, with a manifest beside the weights."""
 
+import copy
 import json
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 from pydantic import BaseModel, TypeAdapter, ValidationError
-from safetensors import SafetensorError
-from transformers import GenerationConfig
+from torch import Tensor
 
-from sparsexpert.errors import SparsexpertError, first_line
-from sparsexpert.masks import cast_masked
-from sparsexpert.models.loading import COMPANION_FILES, ModelSource, explained, quietly, token_ids
+from sparsexpert.errors import SparsexpertError, explained, first_line
+from sparsexpert.masks import cast_keeping_zeros
+from sparsexpert.models.checkpoint import INDEX, SINGLE
+from sparsexpert.models.loading import COMPANION_FILES, ModelSource, quietly, token_ids
 from sparsexpert.models.structure import Network
 from sparsexpert.results import Comparison, DataSource
+from sparsexpert.tensorfiles import tensor_file
 
 MANIFEST = "sparsexpert.json"
 FORMAT_VERSION = 1
 #: Marks the folder beside an expert that holds its logs and samples.
 RUN_FILE = "sparsexpert-run.json"
+SHARD_BYTES = 5 * 10**9
 
 
 class Manifest(BaseModel):
@@ -72,15 +76,39 @@ def read_run_log(out: Path) -> list[dict[str, float]]:
         )
 
 
-def narrow(network: Network, dtype: torch.dtype) -> None:
-    """Cast the model's parameters once, so that no kept weight rounds to zero."""
-    for matrix in network.matrices:
-        stored = matrix.layer.weight
-        if stored.dtype != dtype:
-            stored.data = cast_masked(stored.data, stored.data.bool(), dtype)
-    for parameter in network.model.parameters():
-        parameter.data = parameter.data.to(dtype)
-    network.model.config.dtype = dtype
+def _in_files(
+    parameters: Iterable[tuple[str, Tensor]], source: ModelSource, network: Network, dtype: torch.dtype
+) -> Iterator[tuple[str, Tensor]]:
+    """Cast parameters once, and give them the names that the base model's files have."""
+    for name, tensor in parameters:
+        inside = name.startswith(f"{network.family.blocks}.") and not tensor.is_meta
+        tensor, names = cast_keeping_zeros(tensor, dtype) if inside else tensor.to(dtype), source.stored[name].names
+        yield from zip(names, tensor.flatten(0, -2).chunk(len(names)) if names[1:] else [tensor], strict=True)
+
+
+def _save_weights(folder: Path, network: Network, source: ModelSource, dtype: torch.dtype) -> None:
+    shapes = ((name, parameter.to("meta")) for name, parameter in network.model.named_parameters())
+    shards: list[dict[str, Tensor]] = [{}]
+    size = 0
+    for name, like in _in_files(shapes, source, network, dtype):
+        if size and size + like.nbytes > SHARD_BYTES:
+            shards.append({})
+            size = 0
+        shards[-1][name], size = like, size + like.nbytes
+    files = (
+        [f"model-{n:05}-of-{len(shards):05}.safetensors" for n in range(1, len(shards) + 1)] if shards[1:] else [SINGLE]
+    )
+    homes = {name: file for file, shard in zip(files, shards, strict=True) for name in shard}
+    with ExitStack() as stack:
+        writers = {
+            file: stack.enter_context(tensor_file(folder / file, shard, {"format": "pt"}))
+            for file, shard in zip(files, shards, strict=True)
+        }
+        for name, tensor in _in_files(network.each_parameter(), source, network, dtype):
+            writers[homes[name]](name, tensor)
+    if shards[1:]:
+        index = {"metadata": {"total_size": sum(t.nbytes for s in shards for t in s.values())}, "weight_map": homes}
+        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
 
 
 def _generation_settings(source: ModelSource, network: Network, stop_ids: Collection[int]) -> dict[str, Any]:
@@ -101,31 +129,29 @@ def save_model(
     stop_ids: Collection[int] = (),
     chat_template: str | None = None,
 ) -> None:
-    """Write the weights and all that stock transformers needs beside them. The network is left in `dtype`."""
-    narrow(network, dtype)
-    model = network.model
-    # transformers reads generation settings that it refuses to write, so they are written here.
-    own, model.generation_config = model.generation_config, GenerationConfig()
-    try:
-        with quietly():
-            model.save_pretrained(folder)
-    except SafetensorError as error:
-        raise OSError(first_line(error)) from error
-    finally:
-        model.generation_config = own
-    save_companions(folder, network, source, stop_ids)
+    """Write the weights, a tensor at a time, and all that stock transformers needs beside them."""
+    _save_weights(folder, network, source, dtype)
+    save_companions(folder, network, source, dtype, stop_ids)
     if chat_template:
         (folder / "chat_template.jinja").write_text(chat_template, encoding="utf-8")
 
 
-def save_companions(folder: Path, network: Network, source: ModelSource, stop_ids: Collection[int] = ()) -> None:
-    """Write the generation settings, and the tokenizer's and the licence's files."""
+def save_companions(
+    folder: Path, network: Network, source: ModelSource, dtype: torch.dtype, stop_ids: Collection[int] = ()
+) -> None:
+    """Write the config, the generation settings, and the tokenizer's and the licence's files."""
+    config = copy.deepcopy(network.model.config)
+    config.architectures = [type(network.model).__name__]
+    for part in (config, *(getattr(config, name) for name in config.sub_configs)):
+        part.dtype = dtype
+    with quietly():
+        config.save_pretrained(folder)
     generation = _generation_settings(source, network, stop_ids)
     (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n", encoding="utf-8")
     if (origin := source.tokenizer_folder) is None:
         source.tokenizer.save_pretrained(folder)
     else:
         for file in (file for pattern in COMPANION_FILES for file in origin.glob(pattern) if file.is_file()):
-            copy = folder / file.relative_to(origin)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, copy)
+            target = folder / file.relative_to(origin)
+            target.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, target)

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from sparsexpert.errors import SparsexpertError
-from sparsexpert.storage.atomic import check_output, flush, locked, replace_file, staged
+from sparsexpert.storage.atomic import check_output, locked, replace_file, staged
+from sparsexpert.storage.journal import RESUMABLE, check_terms
+from sparsexpert.tensorfiles import flush
 
 LEDGER = "sparsexpert-study.json"
 FORMAT_VERSION = 1
@@ -24,15 +26,11 @@ class Ledger:
         if (folder / LEDGER).exists():
             try:
                 stored = json.loads((folder / LEDGER).read_bytes())
-                changed = [name for name in terms if stored["terms"].get(name) != terms[name]]
-                changed += ["format"] * (stored["format_version"] != FORMAT_VERSION)
+                earlier = stored["terms"] | {"format": stored["format_version"]}
                 self._content["values"] = dict(stored["values"])
             except (ValueError, KeyError, TypeError, AttributeError):
                 raise SparsexpertError(f"{folder / LEDGER} is damaged; start again with --overwrite.") from None
-            if changed:
-                raise SparsexpertError(
-                    f"The study in {folder} had another {changed[0]}; restore it, or use --overwrite."
-                )
+            check_terms(f"The study in {folder}", earlier, terms | {"format": FORMAT_VERSION}, "use --overwrite")
         self._save()
         self.work.mkdir(exist_ok=True)
 
@@ -84,4 +82,8 @@ def opened_ledger(folder: Path, terms: dict[str, Any], resume: bool) -> Iterator
         with staged(folder, replace=True) as stage:
             Ledger(stage, terms)
     with locked(folder):
-        yield Ledger(folder, terms)
+        try:
+            yield Ledger(folder, terms)
+        except KeyboardInterrupt as error:
+            error.add_note(RESUMABLE.format(folder))
+            raise

@@ -9,25 +9,24 @@ import json
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from pydantic import BaseModel, Field
 from safetensors.torch import load, save
-from torch import Tensor
 
 from sparsexpert.config import MethodName
 from sparsexpert.errors import SparsexpertError, first_line
 from sparsexpert.results import Domain, StoreResult
-from sparsexpert.storage.atomic import flush, replace_file
+from sparsexpert.shelf import Tensors
+from sparsexpert.storage.atomic import replace_file
+from sparsexpert.tensorfiles import flush
 
 INDEX = "sparsexpert-store.json"
 FORMAT_VERSION = 1
 _FOLDER = r"^statistics-[0-9a-f]{32}$"
 #: The key of the one part of a store that keeps only the running sum.
 _SUM = ""
-
-Tensors = dict[str, Tensor]
 
 
 class Part(BaseModel):
@@ -141,14 +140,12 @@ class Store:
 
         return read
 
-    def add(self, domain: Domain, fill: Callable[[Callable[[int, Tensors], None]], None]) -> None:
-        """Add a domain. `fill` is given a function to call with each block's number and statistics, in order."""
+    def add(self, domain: Domain, blocks: Iterable[Tensors]) -> None:
+        """Add a domain, given each block's statistics in order."""
         key = _SUM if self.index.sum_only else domain.name
         part = Part(folder=f"statistics-{uuid.uuid4().hex}", checksums=[])
 
         def keep(block: int, tensors: Tensors) -> None:
-            if not all(tensor.sum().isfinite() for tensor in tensors.values()):
-                raise SparsexpertError("The model's activations are not finite; try --dtype float32.")
             if key in self.index.parts:
                 tensors = {name: tensor + tensors[name] for name, tensor in self._read(key, block).items()}
             content = save(tensors)
@@ -160,7 +157,8 @@ class Store:
         self._sweep()
         try:
             (self.path / part.folder).mkdir()
-            fill(keep)
+            for block, tensors in enumerate(blocks):
+                keep(block, tensors)
             flush(*(self.path / part.folder).iterdir(), self.path / part.folder)
             changes = {"domains": [*self.index.domains, domain], "parts": self.index.parts | {key: part}}
             self._commit(self.index.model_copy(update=changes))

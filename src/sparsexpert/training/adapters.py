@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from peft.utils import SAFETENSORS_WEIGHTS_NAME as WEIGHTS
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor, nn
 
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.models.head import TrainedRows
 from sparsexpert.models.structure import Matrix, Network
+from sparsexpert.shelf import Shelf
 
 
 class Adapter:
@@ -31,9 +32,10 @@ class Adapter:
         self.scale: float = layer.scaling[names[0]]
 
     @torch.no_grad()
-    def merged(self) -> Tensor:
-        """Return U in float32."""
-        return torch.addmm(self.matrix.weight.float(), self.b.float(), self.a.float(), alpha=self.scale)
+    def merged(self, weight: Tensor | None = None) -> Tensor:
+        """Return U in float32, with the matrix's own W unless another is given."""
+        weight = self.matrix.weight if weight is None else weight
+        return torch.addmm(weight.float(), self.b.float(), self.a.float(), alpha=self.scale)
 
     @torch.no_grad()
     def restart(self) -> None:
@@ -68,7 +70,9 @@ def save_adapter(model: Any, folder: Path) -> None:
     config.inference_mode = True
     config.save_pretrained(folder)
     tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
-    save_file({name: tensor.cpu().clone() for name, tensor in tensors.items()}, folder / WEIGHTS, {"format": "pt"})
+    (folder / WEIGHTS).write_bytes(
+        save({name: tensor.cpu().clone() for name, tensor in tensors.items()}, {"format": "pt"})
+    )
 
 
 def trained_rows(network: Network) -> TrainedRows | None:
@@ -80,15 +84,20 @@ def trained_rows(network: Network) -> TrainedRows | None:
     )
 
 
-def merge(model: Any, masked: bool) -> Network:
+def merge(model: Any, masked: bool, into: tuple[Network, Shelf] | None = None) -> Network:
     """Fold the adapters into the weights in float32, cast once, and return the plain model.
 
-    With `masked`, the weight becomes W + M ⊙ scale·B·A, where M marks W's nonzeros.
+    With `masked`, the weight becomes W + M ⊙ scale·B·A, where M marks W's nonzeros. A sharded model is merged `into`
+    the paged network that it came from.
     """
-    network = Network(model)
-    for adapter in adapters_of(network).values():
-        adapter.matrix.write(adapter.merged(), adapter.matrix.weight.bool() if masked else None)
-    if trained := trained_rows(network):
-        head = network.model.get_output_embeddings().original_module.weight
+    adapters, trained = adapters_of(Network(model)), trained_rows(Network(model))
+    network = into[0] if into else Network(model.unload().eval().requires_grad_(False))
+    for block in network.each():
+        for matrix in block.matrices:
+            matrix.write(adapters[matrix.name].merged(matrix.weight), matrix.weight.bool() if masked else None)
+        if into:
+            network.keep(block, into[1])
+    if trained:
+        head = network.model.get_output_embeddings().weight
         head.data[trained.ids] = trained.rows.detach().to(head.dtype)
-    return Network(model.unload().eval().requires_grad_(False))
+    return network

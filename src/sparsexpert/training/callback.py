@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import TrainerCallback
 
+from sparsexpert import team
 from sparsexpert.batches import Example
 from sparsexpert.config import HALF, CallbackSettings, settle
 from sparsexpert.errors import SparsexpertError
@@ -17,6 +18,7 @@ from sparsexpert.methods.base import Inputs, Problem
 from sparsexpert.methods.scores import foresight_root, keep_highest
 from sparsexpert.methods.surgeon import partial_brain_surgeon
 from sparsexpert.models.downstream import downstream_factors
+from sparsexpert.models.families import refuse_mixture
 from sparsexpert.models.patching import forwards
 from sparsexpert.models.structure import Block, Network
 from sparsexpert.pruning.gather import gather_moments
@@ -67,9 +69,10 @@ class EfficientXpertCallback(TrainerCallback):
                 "The loop changes the base weights, which adapter checkpoints lack; "
                 "train without resume_from_checkpoint and load_best_model_at_end."
             )
-        if args.world_size > 1:
+        if args.world_size > team.size():
             raise SparsexpertError("The loop runs in one process; start the script without a distributed launcher.")
         self._network = Network(model)
+        refuse_mixture(self._network.model.config, "The EfficientXpert loop")
         self._adapters = adapters_of(self._network)
         if not self._adapters:
             raise SparsexpertError("The model has no LoRA adapters; wrap it with peft.get_peft_model first.")

@@ -9,6 +9,7 @@ from sparsexpert.config import HALF, AdaptSettings, CallbackSettings, Selecting,
 from sparsexpert.methods import METHODS
 from sparsexpert.models.structure import Network
 from sparsexpert.pruning.pruner import Survey, prune_network
+from sparsexpert.shelf import Shelf
 from sparsexpert.training.callback import EfficientXpertCallback
 from sparsexpert.training.trainer import Schedule, train
 
@@ -35,24 +36,21 @@ class Job:
 
     examples: Sequence[Example]
     calibration: Sequence[Example]
-    scratch: Path
     new_tokens: Sequence[int] = ()
     #: Where to save the trained adapter before it is merged.
     adapter: Path | None = None
     log: list[dict[str, float]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def run(self, network: Network, step: Step, known: Survey | None = None) -> Network:
+    def run(self, network: Network, step: Step, shelf: Shelf, known: Survey | None = None) -> Network:
         """Return the network after the step; it replaces the one given."""
         if isinstance(step, Prune):
-            self.notes += prune_network(network, METHODS[step.method], self.calibration, step.settings, known)
+            self.notes += prune_network(network, METHODS[step.method], self.calibration, step.settings, shelf, known)
             return network
         callbacks = []
         if step.loop:
             callbacks.append(EfficientXpertCallback([example.ids for example in self.calibration], **dict(step.loop)))
-        network, log = train(
-            network, self.examples, step.schedule, self.scratch, self.new_tokens, callbacks, self.adapter
-        )
+        network, log = train(network, self.examples, step.schedule, shelf, self.new_tokens, callbacks, self.adapter)
         done = self.log[-1] if self.log else {"step": -1, "epoch": -1}
         first_step, first_epoch = done["step"] + 1, int(done["epoch"] + 1)
         self.log += [

@@ -1,25 +1,28 @@
-"""transformers' Trainer with a packed, padding-free step."""
+"""LoRA training in transformers' Trainer, with our own step."""
 
 import math
+import os
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.data_loader import prepare_data_loader
 from torch import Tensor
+from torch.utils.data import DataLoader
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
-from sparsexpert import progress
-from sparsexpert.batches import Example, count_targets, pack_all
-from sparsexpert.errors import SparsexpertError
-from sparsexpert.models.head import summed_loss
+from sparsexpert import progress, team
+from sparsexpert.batches import Example
+from sparsexpert.errors import NotFiniteError, SparsexpertError
 from sparsexpert.models.loading import quietly
-from sparsexpert.models.memory import BackwardPlan, plan_backward, recomputing
-from sparsexpert.models.packed import packed
+from sparsexpert.models.memory import BackwardPlan, plan_backward
 from sparsexpert.models.structure import Network
-from sparsexpert.training.adapters import adapters_of, attach, merge, save_adapter, trained_rows
-from sparsexpert.training.lora import fast_lora
+from sparsexpert.shelf import Shelf
+from sparsexpert.training.adapters import attach, merge, save_adapter
+from sparsexpert.training.checkpoints import Checkpoints
+from sparsexpert.training.step import Step
 
 WEIGHT_DECAY = 0.01
 
@@ -37,38 +40,30 @@ class Schedule:
     masked: bool = False
 
 
-class Step:
-    """The loss and the gradients of one batch, split into as many passes as memory requires."""
-
-    def __init__(self, model: Any, masked: bool, plan: BackwardPlan) -> None:
-        self.network, self.masked, self.plan = Network(model), masked, plan
-        self.adapters = list(adapters_of(self.network).values())
-        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-
-    def __call__(self, examples: Sequence[Example]) -> Tensor:
-        """Leave the gradient of the mean loss in the parameters, and return (mean loss, mean entropy)."""
-        network, count = self.network, count_targets(examples)
-        totals = torch.zeros(2, device=network.device)
-        with packed(network, training=True), fast_lora(self.adapters, self.masked), recomputing(network, self.plan):
-            for batch in pack_all(sorted(examples, key=len), self.plan.tokens, network.device):
-                loss, entropy = summed_loss(network, batch, entropy=True, trained=trained_rows(network))
-                loss.backward()  # of the sum, whose gradients do not underflow in float16
-                totals += torch.stack([loss.detach(), entropy])
-        torch._foreach_div_([parameter.grad for parameter in self.parameters if parameter.grad is not None], count)
-        return totals / count
+def refuse_plugins() -> None:
+    if any(os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("FSDP", "DEEPSPEED")):
+        raise SparsexpertError("Launch without accelerate's FSDP or DeepSpeed plugin; --stream shards the model.")
 
 
 class _PackedTrainer(Trainer):
-    def __init__(self, step: Step, advance: Callable[[], None], **arguments: Any) -> None:
-        super().__init__(data_collator=lambda examples: {"examples": examples}, **arguments)
+    def __init__(self, step: Step, done: list[list[float]], advance: Callable[[], None], **arguments: Any) -> None:
+        super().__init__(model=step.module, **arguments)
         self.accelerator.device_placement = False  # the model is where the user wants it
         self.remove_callback(PrinterCallback)
-        self._step, self._advance = step, advance
+        self._step, self._done, self._advance = step, done, advance
+
+    def get_train_dataloader(self) -> Any:
+        """Every process gets the whole of every batch, so that the batches do not depend on how many there are."""
+        size, seed = self.args.per_device_train_batch_size, self.args.seed
+        loader = DataLoader(self.train_dataset, size, shuffle=True, collate_fn=lambda examples: {"examples": examples})
+        return prepare_data_loader(loader, num_processes=1, process_index=0, use_seedable_sampler=True, data_seed=seed)
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        loss, entropy = self._step(inputs["examples"]).tolist()
+        if self.state.global_step == len(self._done):
+            self._done.append(self._step(inputs["examples"], model).tolist())
+        loss, entropy = self._done[self.state.global_step]
         if not math.isfinite(loss):
-            raise SparsexpertError("The training loss is no longer finite; lower --lr, or try --dtype float32.")
+            raise NotFiniteError("The training loss is no longer finite; lower --lr, or try --dtype float32.")
         self.log({"loss": loss, "entropy": entropy})
         self._advance()
         return torch.tensor(loss, device=self.args.device)
@@ -83,19 +78,19 @@ def train(
     network: Network,
     examples: Sequence[Example],
     schedule: Schedule,
-    scratch: Path,
+    shelf: Shelf,
     new_tokens: Collection[int] = (),
     callbacks: Sequence[TrainerCallback] = (),
     adapter: Path | None = None,
 ) -> tuple[Network, list[dict[str, float]]]:
     """Train LoRA adapters and merge them. Returns the network, which replaces the one given, and the log.
 
-    With `adapter`, they are first saved in that folder.
+    With `adapter`, they are first saved in that folder. A paged network is sharded among the team.
     """
     label = "Training the sparse model" if schedule.masked else "Training"
     with quietly():
         arguments = _OneDevice(
-            output_dir=str(scratch),
+            output_dir=str(shelf.folder),
             num_train_epochs=schedule.epochs,
             per_device_train_batch_size=schedule.batch_size,
             learning_rate=schedule.lr,
@@ -106,19 +101,31 @@ def train(
             save_strategy="no",
             logging_strategy="no",
             disable_tqdm=True,
-            remove_unused_columns=False,
-            dataloader_pin_memory=False,
-            use_cache=network.config.use_cache,  # Trainer writes this into the config that is saved
+            ddp_find_unused_parameters=False,
         )
+        worker = Network(network.pager.twin()) if network.pager else network
         torch.manual_seed(schedule.seed)
-        model = attach(network, schedule.rank, new_tokens)
-        step = Step(model, schedule.masked, plan_backward(network, max(map(len, examples))))
-        with progress.task(label, schedule.epochs * math.ceil(len(examples) / schedule.batch_size)) as advance:
+        model = attach(worker, schedule.rank, new_tokens)
+        if network.pager:
+            from sparsexpert.training.sharding import shard  # FSDP is slow to import
+
+            shard(model)
+        plan = shelf.once("plan", lambda: asdict(plan_backward(network, max(map(len, examples)))))
+        step = Step(model, schedule.masked, BackwardPlan(**plan))
+        each = math.ceil(len(examples) / schedule.batch_size)
+        ends = range(each, each * schedule.epochs + 1, each)
+        checkpoints = Checkpoints(shelf, list(step.module.parameters()), ends if callbacks else ends[-1:])
+        with progress.task(label, ends[-1]) as advance:
             trainer = _PackedTrainer(
-                step, advance, model=model, args=arguments, train_dataset=list(examples), callbacks=list(callbacks)
+                step,
+                checkpoints.log,
+                advance,
+                args=arguments,
+                train_dataset=list(examples),
+                callbacks=[checkpoints, *callbacks],
             )
             trainer.train()
     if adapter:
-        save_adapter(model, adapter)
+        team.leading(lambda: save_adapter(model, adapter))
     log = [entry for entry in trainer.state.log_history if "train_runtime" not in entry]
-    return merge(model, schedule.masked), log
+    return merge(model, schedule.masked, (network, shelf.within("merged")) if network.pager else None), log

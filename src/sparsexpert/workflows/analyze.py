@@ -85,10 +85,10 @@ def _adapter_measures(
 def _masks(experts: dict[str, ModelSource]) -> dict[str, dict[str, np.ndarray]]:
     masks, shapes = {}, []
     for name, source in experts.items() if len(experts) > 1 else ():
-        matrices = source.load(_CPU, source.stored_dtype).matrices
-        if sparsity(matrices) >= SPARSE_FROM:
-            masks[name] = {matrix.name: np.packbits(matrix.weight.bool().numpy()) for matrix in matrices}
-            shapes.append({matrix.name: matrix.weight.shape for matrix in matrices})
+        network = source.load(_CPU, source.stored_dtype, paged=True)
+        if sparsity(network) >= SPARSE_FROM:
+            masks[name] = {matrix.name: np.packbits(matrix.weight.bool().numpy()) for matrix in network.each_matrix()}
+            shapes.append({matrix.name: matrix.weight.shape for matrix in network.matrices})
     _same_shapes(shapes, "The experts", whole=True)
     return masks
 

@@ -13,8 +13,9 @@ from sparsexpert.methods import METHODS
 from sparsexpert.models.cost import Cost, measured
 from sparsexpert.models.structure import Network
 from sparsexpert.pruning.pruner import Survey, survey
-from sparsexpert.storage.atomic import flush
+from sparsexpert.shelf import Shelf
 from sparsexpert.storage.ledger import Ledger
+from sparsexpert.tensorfiles import flush
 from sparsexpert.training.recipes import Job, Prune, Step
 
 
@@ -51,7 +52,9 @@ class Maker:
         if self._survey is None or self._survey[0] != key:
             self._survey = None
             with measured(network.device) as cost:
-                found = survey(network, METHODS[step.method], job.calibration, step.settings)
+                found = survey(
+                    network, METHODS[step.method], job.calibration, step.settings, Shelf.temporary(self._ledger.work)
+                )
             self._survey = key, found, cost
         return self._survey[1:]
 
@@ -70,7 +73,7 @@ class Maker:
                 known, cost = self._surveyed(network, job, step, chain.key(count - 1))
                 total += cost
             with measured(network.device) as cost:
-                network = job.run(network, step, known)
+                network = job.run(network, step, Shelf.temporary(self._ledger.work), known)
             total += cost
             if (key := chain.key(count)) in wanted:
                 self._ledger.put(f"steps {key}", {"log": [*job.log], "notes": [*job.notes], "cost": asdict(total)})

@@ -1,6 +1,5 @@
 """`compare`: methods and recipes, by sparsities, ranks and seeds."""
 
-import hashlib
 import itertools
 import json
 import shutil
@@ -23,13 +22,15 @@ from sparsexpert.config import (
     settle,
 )
 from sparsexpert.data.sources import Source
+from sparsexpert.data.tasks import digest
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.evaluation.answers import Sampler, answer_task
 from sparsexpert.evaluation.metrics import relative_performance
 from sparsexpert.evaluation.perplexity import fingerprint, perplexity, protocol_of
+from sparsexpert.models.families import refuse_mixture
 from sparsexpert.models.hardware import choose_device, choose_dtype
 from sparsexpert.models.loading import ModelSource
-from sparsexpert.models.zeros import matrix_sparsities, sparsity
+from sparsexpert.models.zeros import Zeros
 from sparsexpert.pruning.pruner import calibration_budget
 from sparsexpert.pruning.solver import chosen_matrices, refuse_fewer_zeros
 from sparsexpert.reports.pages import compare_page
@@ -101,6 +102,8 @@ def compare(
     folder, device, outline = Path(out).expanduser(), choose_device(settings.device), source.outline()
     dtype, calib_tokens = choose_dtype(settings.dtype, device), calibration_budget(outline, settings.calib_tokens)
     train_tokens = settings.train_tokens if settings.recipe else calib_tokens
+    if settings.recipe:
+        refuse_mixture(source.config, "--recipe")
     for pattern in settings.sparsity:
         chosen_matrices(outline, Selecting(sparsity=pattern))
     chains = list(dict.fromkeys(_chains(settings, outline.config.hidden_size)))
@@ -108,13 +111,15 @@ def compare(
     if settings.suite and not given.eval_data:
         given = replace(given, eval_data=[Source("test text", content=given.suite.documents)])
     check_ledger(folder, settings.resume, settings.overwrite, [*given.files, *filter(None, [source.folder])])
-    check_space(folder, 3 * dtype.itemsize * outline.model.num_parameters() if settings.recipe else 0)
+    check_space(folder, 3 * dtype.itemsize * outline.model.num_parameters())
     own = {"method": "refit", "sparsity": None, "seed": settings.seed[0], "calib_tokens": calib_tokens}
     material = prepare(source, given, narrowed(PruneSettings, settings, **own), train_tokens, settings)
     if not material.reporting:
         raise SparsexpertError("There is too little data to hold any out; give more, or --eval-data.")
     base = source.load(device, dtype)
-    refuse_fewer_zeros(base, Selecting(sparsity=min(settings.sparsity, key=lambda pattern: pattern.share)))
+    refuse_fewer_zeros(
+        base, Zeros.of(base), Selecting(sparsity=min(settings.sparsity, key=lambda pattern: pattern.share))
+    )
     new_tokens = unlearnt_stops(base, material.training, material.encoder) if settings.recipe else []
     del base
     terms = {
@@ -122,7 +127,7 @@ def compare(
         "dtype": str(dtype),
         "first seed": settings.seed[0],
         "data or window": list(map(fingerprint, (material.training, material.calibration, material.reporting))),
-        "task": hashlib.sha256(repr(material.tasks).encode()).hexdigest(),
+        "task": digest(material.tasks),
     }
     sampler, entries = (
         Sampler(material.encoder, [r for task in material.tasks for r in task.records] or material.held),
@@ -133,11 +138,12 @@ def compare(
 
         def measure(chain: Chain, later: list[Chain]) -> dict[str, Any]:
             drawn = material.drawn(train_tokens, calib_tokens, None if chain.seed == settings.seed[0] else chain.seed)
-            job = Job(drawn.training, drawn.calibration, ledger.work, new_tokens)
+            job = Job(drawn.training, drawn.calibration, new_tokens)
             network, cost = maker.make(chain, job, [other for other in later if not ledger.has(other.key())])
-            score = Score(chain.name, sparsity(network.matrices), perplexity(network, material.reporting))
+            zeros = Zeros.of(network)
+            score = Score(chain.name, zeros.share(), perplexity(network, material.reporting))
             tasks = [answer_task(network, material.encoder, task)[0] for task in material.tasks]
-            made = cost.seconds, cost.peak_bytes, matrix_sparsities(network.matrices), job.log
+            made = cost.seconds, cost.peak_bytes, zeros.by_matrix, job.log
             named = chain.name, chain.sparsity, chain.rank, chain.seed
             return asdict(Entry(*named, score, tasks, *made, sampler.write(network), job.notes))
 

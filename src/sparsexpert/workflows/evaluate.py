@@ -1,14 +1,19 @@
 """`eval`: several models on one text, task or suite."""
 
 import json
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sparsexpert.batches import spread
+from pydantic import TypeAdapter
+
+from sparsexpert.batches import Example, spread
 from sparsexpert.config import EvalSettings, read_config, settle
 from sparsexpert.data.corpus import read
 from sparsexpert.data.sources import Source, as_sources
-from sparsexpert.data.tasks import answer_of, own_task, prompt_of
+from sparsexpert.data.tasks import Task, answer_of, digest, own_task, prompt_of
 from sparsexpert.data.tokens import Encoder, choose_window
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.evaluation.answers import answer_task
@@ -17,10 +22,14 @@ from sparsexpert.evaluation.perplexity import perplexity, protocol_of
 from sparsexpert.models.hardware import choose_device, choose_dtype
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.zeros import sparsity
+from sparsexpert.pruning.footprint import Footprint
 from sparsexpert.results import EvalResult, Relative, Score, TaskScore
-from sparsexpert.storage.atomic import check_file, write_file
+from sparsexpert.shelf import Shelf
+from sparsexpert.storage.atomic import write_file
 from sparsexpert.storage.expert import read_manifest
+from sparsexpert.storage.journal import resumable
 from sparsexpert.workflows.material import find_data
+from sparsexpert.workflows.planning import check_lines_file, fits, terms_of
 
 #: Beside a task, perplexity is a side figure, and gets no more than this share of the rows.
 _PERPLEXITY_SHARE = 0.1
@@ -55,7 +64,7 @@ def eval(
     positions = min(source.positions for source in sources)
     given = find_data(data or None, None, settings, positions, capped=False)
     if settings.predictions:
-        check_file(settings.predictions, ".jsonl", settings.overwrite, given.files, "--predictions")
+        check_lines_file(settings.predictions, settings, given.files, "--predictions")
     scored = [Source("test text", content=given.suite.documents)] if settings.suite else given.data
     corpus = read(scored, settings, None if settings.task else settings.eval_tokens)
     tasks = [own_task(settings.task, corpus.records)] if settings.task else given.suite.tasks
@@ -73,30 +82,38 @@ def eval(
         if manifest and {item.fingerprint for item in manifest.data} & {item.fingerprint for item in corpus.sources}:
             notes.append(f"{source.name} was made from this data, so its score is not a held-out score.")
     predictions: list[dict[str, str]] = []
+    dtype = choose_dtype(settings.dtype, device)
 
-    def run(source: ModelSource, index: int) -> tuple[Score, list[TaskScore]]:
-        network, found = source.load(device, choose_dtype(settings.dtype, device)), []
-        for task in tasks:
+    def run(source: ModelSource, text: list[Example], shelf: Shelf) -> tuple[Score, list[TaskScore]]:
+        sizes = Footprint(source.outline(), device, dtype, window)
+        network, found = source.load(device, dtype, not fits(sizes.whole + sizes.one_pass, device)), []
+
+        def answer(task: Task) -> tuple[dict[str, Any], list[str], int]:
             encoder = Encoder(source.tokenizer, window)
             score, answers = answer_task(network, encoder, task)
-            found.append(score)
-            if encoder.cut_records:
-                notes.append(f"{task.name}: {encoder.cut_records:,} prompts lost their start; raise --seq-len.")
-            predictions.extend(
-                {
-                    "model": source.name,
-                    "task": task.name,
-                    "prompt": prompt_of(r),
-                    "answer": answer_of(r),
-                    "prediction": a,
-                }
-                for r, a in zip(task.records, answers, strict=True)
-            )
-        value = perplexity(network, texts[index], f"Scoring {source.name}")
-        return Score(source.name, sparsity(network.matrices), value), found
+            return asdict(score), answers, encoder.cut_records
 
-    scores, task_scores = map(list, zip(*(run(source, index) for index, source in enumerate(sources)), strict=True))
+        for number, task in enumerate(tasks):
+            score, answers, cut = shelf.once(f"task-{number}", partial(answer, task))
+            found.append(TypeAdapter(TaskScore).validate_python(score))
+            if cut:
+                notes.append(f"{task.name}: {cut:,} prompts lost their start; raise --seq-len.")
+            predictions.extend(
+                {"model": source.name, "task": task.name, "prompt": prompt_of(r), "answer": answer_of(r)}
+                | {"prediction": given}
+                for r, given in zip(task.records, answers, strict=True)
+            )
+        value = shelf.once("perplexity", lambda: perplexity(network, text, f"Scoring {source.name}"))
+        return Score(source.name, sparsity(network), value), found
+
+    place: AbstractContextManager[Shelf] = nullcontext(Shelf.temporary())
     if settings.predictions:
-        write_file(settings.predictions, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in predictions))
+        terms = terms_of(settings, model=[source.stamp() for source in sources], data=digest(tasks))
+        place = resumable(settings.predictions, terms, settings.resume)
+    with place as shelf:
+        results = [run(source, texts[index], shelf.within(str(index))) for index, source in enumerate(sources)]
+        if settings.predictions:
+            write_file(settings.predictions, (json.dumps(row, ensure_ascii=False) + "\n" for row in predictions))
+    scores, task_scores = map(list, zip(*results, strict=True))
     relative = _relative(sources, task_scores, notes)
     return EvalResult(scores, protocols, list(dict.fromkeys(notes)), task_scores, relative)

@@ -8,27 +8,33 @@ from typing import Any
 
 import torch
 
+from sparsexpert.batches import Example, count_tokens
 from sparsexpert.config import ExportSettings, PruneSettings, fill_template, narrowed, read_config, settle
 from sparsexpert.data.chats import Renderer
 from sparsexpert.data.sources import as_sources
 from sparsexpert.data.tokens import Encoder
 from sparsexpert.errors import SparsexpertError
-from sparsexpert.evaluation.perplexity import perplexity, protocol_of
+from sparsexpert.evaluation.perplexity import fingerprint, perplexity, protocol_of
 from sparsexpert.formats import gguf, ollama
 from sparsexpert.formats.packed import write_packed
-from sparsexpert.models.assembly import contents_of
+from sparsexpert.methods.base import Need
+from sparsexpert.models.families import refuse_mixture
 from sparsexpert.models.hardware import choose_device, choose_dtype
 from sparsexpert.models.loading import ModelSource, token_ids
 from sparsexpert.models.structure import Network
-from sparsexpert.models.zeros import sparsity
+from sparsexpert.models.zeros import Zeros, sparsity
 from sparsexpert.patterns import SPARSE_FROM
+from sparsexpert.pruning.footprint import SOLVER, WEIGHTS, Footprint
 from sparsexpert.pruning.packing import pack_network
 from sparsexpert.pruning.pruner import calibration_budget
 from sparsexpert.results import Comparison, ExportResult, Score
-from sparsexpert.storage.atomic import check_output, check_space, staged
-from sparsexpert.storage.expert import MANIFEST, narrow, read_manifest, save_companions, save_model
-from sparsexpert.workflows.material import Given, Material, prepare
-from sparsexpert.workflows.publishing import describe_export
+from sparsexpert.shelf import Shelf
+from sparsexpert.storage.atomic import staged
+from sparsexpert.storage.expert import read_manifest, save_companions, save_model
+from sparsexpert.storage.journal import resumable
+from sparsexpert.workflows.material import Given, prepare
+from sparsexpert.workflows.planning import added, largest, planned, settle_plan, terms_of
+from sparsexpert.workflows.publishing import check_destination, describe_export
 
 _CPU = torch.device("cpu")
 
@@ -38,16 +44,17 @@ class _Export:
     folder: Path
     source: ModelSource
     network: Network
+    zeros: Zeros
     bits: int
-    material: Material | None
+    examples: list[Example]
+    shelf: Shelf
 
 
 def _packed(job: _Export) -> list[str]:
-    matrices, notes = pack_network(job.network, job.bits, job.material.calibration if job.material else [])
-    write_packed(job.folder, contents_of(job.network, matrices))
-    job.network.model.config.save_pretrained(job.folder)
-    save_companions(job.folder, job.network, job.source)
-    if job.bits == 4 and not job.material:
+    parts, notes = pack_network(job.network, job.bits, job.examples, job.shelf)
+    write_packed(job.folder, parts)
+    save_companions(job.folder, job.network, job.source, job.network.dtype)
+    if job.bits == 4 and not job.examples:
         notes.append("The weights were rounded without data, which loses far more at 4 bits; pass --data.")
     return notes
 
@@ -80,8 +87,10 @@ def _for_llama_cpp(job: _Export) -> list[str]:
         gguf.FILE, template, tokenizer.convert_ids_to_tokens(stops), gguf.context_length(model.config)
     )
     (job.folder / "Modelfile").write_text(text, encoding="utf-8", newline="\n")
-    notes = gguf.write_gguf(job.folder / gguf.FILE, model, tokenizer, job.source.name, job.bits, stops)
-    if sparsity(job.network.matrices) > SPARSE_FROM:
+    notes = gguf.write_gguf(
+        job.folder / gguf.FILE, model, job.network.each_parameter(), tokenizer, job.source.name, job.bits, stops
+    )
+    if job.zeros.share() > SPARSE_FROM:
         notes.append("llama.cpp stores and multiplies zeros like any other weight; --sparsity width:25% helps there.")
     return notes
 
@@ -90,6 +99,18 @@ def _for_llama_cpp(job: _Export) -> list[str]:
 FORMATS: dict[str, Callable[[_Export], list[str]]] = {"packed": _packed, "hf": _ordinary, "gguf": _for_llama_cpp}
 
 
+def _plan(settings: ExportSettings, out: Path, sizes: Footprint, examples: list[Example]) -> None:
+    model, bits = sizes.outline.model, settings.bits or 16
+    needs = Need.NOTHING if not examples else Need.GRAM if bits == 8 else Need.GRAM | Need.DRIFT
+    solving = {
+        WEIGHTS if cure == SOLVER else cure: n for cure, n in sizes.solving(needs, count_tokens(examples)).items()
+    }
+    memory = added(largest(solving, {WEIGHTS: 6 * model.get_input_embeddings().weight.numel()}), {WEIGHTS: sizes.paged})
+    width = {"hf": sizes.dtype.itemsize, "gguf": (bits + 1) / 8, "packed": (bits + 1) / 4}[settings.format]
+    settle_plan(settings, out, sizes.device, memory, {"make room": round(model.num_parameters() * width) + 2**25}, True)
+
+
+@planned
 def export(
     model: Any,
     out: str | Path,
@@ -111,34 +132,33 @@ def export(
         raise SparsexpertError("--data serves only --format packed with --bits 8 or 4; leave it out.")
     if settings.format == "gguf":
         gguf.check_model(source.config, source.tokenizer)
-    check_output(folder, MANIFEST, settings.overwrite, [*given.files, *filter(None, [source.folder])])
-    stored = getattr(torch, settings.dtype) if settings.dtype else source.stored_dtype
-    width = stored.itemsize if settings.format == "hf" else (bits + 1) / 8
-    check_space(folder, round(outline.model.num_parameters() * width) + 2**25)
-    read_manifest(source)
-    material, scores = None, []
+    if settings.format == "packed":
+        refuse_mixture(source.config, "--format packed")
+    replaces, material, examples = check_destination(folder, settings, source, given.files), None, []
     if given.data or given.eval_data:
         budget, device = calibration_budget(outline, settings.calib_tokens), choose_device(settings.device)
         material = prepare(source, given, narrowed(PruneSettings, settings, calib_tokens=budget), budget)
-        dtype = choose_dtype(settings.dtype, device)
+        dtype, examples = choose_dtype(settings.dtype, device), material.calibration
     else:
-        device, dtype = _CPU, stored
-    network = source.load(_CPU, torch.promote_types(source.stored_dtype, dtype))
-    narrow(network, dtype)
-    network.model.to(device)
-    zeros, before = sparsity(network.matrices), network.model.num_parameters() * source.stored_dtype.itemsize
-    held = material.reporting if material else []
-    if held:
-        scores.append(Score(source.name, zeros, perplexity(network, held)))
-    with staged(folder, settings.overwrite) as stage:
-        notes = FORMATS[settings.format](_Export(stage, source, network, bits, material))
-        comparison = None
+        device, dtype = _CPU, getattr(torch, settings.dtype) if settings.dtype else source.stored_dtype
+    _plan(settings, folder, Footprint(outline, device, dtype, max(map(len, examples), default=0)), examples)
+    network, held = source.load(device, dtype, paged=True), material.reporting if material else []
+    zeros, comparison = Zeros.of(network), None
+    with (
+        resumable(
+            folder, terms_of(settings, model=source.stamp(), data=fingerprint(examples)), settings.resume
+        ) as shelf,
+        staged(folder, replaces) as stage,
+    ):
+        notes = FORMATS[settings.format](_Export(stage, source, network, zeros, bits, examples, shelf))
         if material and held:
+            scores = [Score(source.name, zeros.share(), perplexity(network, held))]
             del network
-            network = ModelSource(stage, source.tokenizer).load(device, dtype)
-            scores.append(Score(folder.resolve().name, sparsity(network.matrices), perplexity(network, held)))
+            network = ModelSource(stage, source.tokenizer).load(device, dtype, paged=True)
+            scores.append(Score(folder.resolve().name, sparsity(network), perplexity(network, held)))
             comparison = Comparison(scores, protocol_of(held, material.encoder.window))
         size = sum(file.stat().st_size for pattern in ("*.safetensors", "*.gguf") for file in stage.glob(pattern))
-        describe_export(stage, network, source, settings, material.sources if material else [], comparison)
+        describe_export(stage, zeros, source, settings, material.sources if material else [], comparison)
+    before, seconds = outline.model.num_parameters() * source.stored_dtype.itemsize, time.perf_counter() - started
     notes = [*(material.notes if material else ()), *notes]
-    return ExportResult(folder, settings.format, zeros, size, before, time.perf_counter() - started, comparison, notes)
+    return ExportResult(folder, settings.format, zeros.share(), size, before, seconds, comparison, notes)

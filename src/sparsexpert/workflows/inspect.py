@@ -6,7 +6,7 @@ import torch
 
 from sparsexpert.formats.packed import packed_kinds
 from sparsexpert.models.loading import ModelSource
-from sparsexpert.models.zeros import count_zeros, matrix_sparsities, pattern_of
+from sparsexpert.models.zeros import Zeros, pattern_of
 from sparsexpert.results import Inspection
 from sparsexpert.storage.expert import read_manifest
 
@@ -15,9 +15,8 @@ def inspect(model: str | Path) -> Inspection:
     """Count a model's zeros and bytes from its weights, and read its lineage from its manifest."""
     source = ModelSource(model)
     manifest = read_manifest(source)
-    network = source.load(torch.device("cpu"), source.stored_dtype)
-    matrices = network.matrices
-    prunable, zeros = sum(matrix.weight.numel() for matrix in matrices), sum(map(count_zeros, matrices))
+    network = source.load(torch.device("cpu"), source.stored_dtype, paged=True)
+    zeros = Zeros.of(network)
     return Inspection(
         model=source.name,
         family=source.config.model_type,
@@ -25,11 +24,11 @@ def inspect(model: str | Path) -> Inspection:
         if source.is_packed
         else str(network.dtype).removeprefix("torch."),
         parameters=sum(parameter.numel() for parameter in network.model.parameters()),
-        prunable=prunable,
-        zeros=zeros,
-        sparsity=zeros / prunable,
-        pattern=pattern_of(matrices),
+        prunable=sum(zeros.sizes.values()),
+        zeros=sum(zeros.counts.values()),
+        sparsity=zeros.share(),
+        pattern=pattern_of(network),
         weight_bytes=source.weight_bytes(),
-        matrices=matrix_sparsities(matrices),
+        matrices=zeros.by_matrix,
         lineage=manifest.lineage if manifest else [],
     )

@@ -1,32 +1,41 @@
 """What `prune` and `adapt` share: check, read, score the base model, build, save, and score what was saved."""
 
+import shutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from sparsexpert import progress
-from sparsexpert.batches import Example
-from sparsexpert.config import AdaptSettings, PruneSettings
+from sparsexpert import progress, team
+from sparsexpert.batches import Example, count_tokens
+from sparsexpert.config import HALF, AdaptSettings, PruneSettings
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.evaluation.answers import Sampler
-from sparsexpert.evaluation.perplexity import perplexity, protocol_of
+from sparsexpert.evaluation.perplexity import fingerprint, perplexity, protocol_of
+from sparsexpert.methods import METHODS
+from sparsexpert.methods.base import Need
 from sparsexpert.models.hardware import choose_device, choose_dtype
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.structure import Network
-from sparsexpert.models.zeros import sparsity
+from sparsexpert.models.zeros import Zeros, sparsity
 from sparsexpert.patterns import Pattern
+from sparsexpert.pruning.footprint import WEIGHTS, WINDOW, Footprint
 from sparsexpert.pruning.pruner import calibration_budget
 from sparsexpert.pruning.solver import chosen_matrices
 from sparsexpert.results import Comparison, ExpertResult, Score, Trial
+from sparsexpert.shelf import Shelf
+from sparsexpert.storage.adapter import SUBFOLDER
 from sparsexpert.storage.atomic import staged
 from sparsexpert.storage.expert import save_model
+from sparsexpert.storage.journal import resumable
 from sparsexpert.workflows.material import GENERAL_SCORE_TOKENS, find_data, general_text, prepare, with_general_text
+from sparsexpert.workflows.planning import added, fits, largest, settle_plan, terms_of
 from sparsexpert.workflows.publishing import check_destination, describe, manifest_of, saved_dtype, write_run
 from sparsexpert.workflows.search import search
 
 S = TypeVar("S", bound=PruneSettings)
+_STREAMED = "The model was read a block at a time, so it wrote no samples and has no score on general text."
 
 
 @dataclass
@@ -34,6 +43,12 @@ class Built:
     network: Network
     notes: list[str] = field(default_factory=list)
     log: list[dict[str, float]] = field(default_factory=list)
+    #: A folder with the peft adapter, if one goes with the expert.
+    adapter: Path | None = None
+
+
+#: Takes the settings, a shelf for what does not depend on the sparsity, and one for what does.
+Builder = Callable[[S, Shelf, Shelf], Built]
 
 
 class Run(Generic[S]):
@@ -48,91 +63,157 @@ class Run(Generic[S]):
         self.dtype = choose_dtype(settings.dtype, self.device)
         self._saved_dtype = saved_dtype(source, settings.dtype, self.dtype)
         outline = source.outline()
-        chosen_matrices(outline, settings)
+        chosen = chosen_matrices(outline, settings)
         settings = settings.model_copy(update={"calib_tokens": calibration_budget(outline, settings.calib_tokens)})
         train_tokens = settings.train_tokens if isinstance(settings, AdaptSettings) else settings.calib_tokens
         given = find_data(data, eval_data, settings, source.positions, capped=bool(train_tokens))
-        check_destination(self.out, settings.overwrite, source, outline, self._saved_dtype, given.files)
+        self._replaces = check_destination(self.out, settings, source, given.files)
         self.material = prepare(source, given, settings, train_tokens)
         resolved = {"seq_len": self.material.encoder.window, "device": self.device.type}
         self.settings = settings.model_copy(update=resolved | {"dtype": str(self.dtype).removeprefix("torch.")})
+        #: Not even scoring or training holds the whole model. Pruning without training never does.
+        self.streams = self._plan(outline)
 
-        self._spare: Network | None = source.load(self.device, self.dtype)
-        self.base_sparsity = sparsity(chosen_matrices(self._spare, settings))
-        self.notes = list(self.material.notes)
+        self._spare: Network | None = None
+        self.zeros = Zeros.of(self.base())
+        self.base_sparsity = self.zeros.share(chosen)
+        self.notes = self.material.notes + [_STREAMED] * bool(self.streams and self.material.reporting)
         self.scores: list[Score] = []
-        self._sampler, self._outputs = Sampler(self.material.encoder, self.material.held), dict[str, list[str]]()
+        self._sampler = Sampler(self.material.encoder, [] if self.streams else self.material.held)
+        self._outputs: dict[str, list[str]] = {}
         self._general: list[Example] = []
         self._choosing_reference = 0.0
 
+    def _plan(self, outline: Network) -> bool:
+        settings, material = self.settings, self.material
+        sizes = Footprint(outline, self.device, self.dtype, max(map(len, material.training)))
+        needs = METHODS[settings.method].needs if settings.method else Need.NOTHING
+        tokens = round(count_tokens(material.calibration) / (1 - settings.keep_general))
+        solving, pattern = sizes.solving(needs, tokens), settings.sparsity or HALF
+        copies = 1 + pattern.width + settings.searches
+        if isinstance(settings, AdaptSettings):
+            work = largest(solving, sizes.training(settings.rank))
+            shardable = team.size() > 1 and settings.recipe != "efficientxpert"
+            if settings.stream and not shardable:
+                raise SparsexpertError(
+                    "`adapt --stream` shards the model among devices; start it with torchrun, and with a recipe "
+                    "other than efficientxpert."
+                )
+            streams = shardable and (settings.stream or not fits(sizes.whole + sum(work.values()), self.device))
+            held = sizes.paged + sizes.blocks // team.size() if streams else sizes.whole
+            memory = added(work, {"share it among more devices with torchrun, or use a smaller model": held})
+            copies += 2 * streams - (settings.recipe in ("dense", "efficientxpert"))
+        else:
+            writes = bool(material.reporting or settings.keep_general)
+            streams = settings.stream or not writes or not fits(sizes.whole + sizes.one_pass, self.device)
+            scoring = {} if streams else {WEIGHTS: sizes.whole, WINDOW: sizes.one_pass}
+            memory = largest(added(solving, {WEIGHTS: sizes.paged}), scoring)
+        later = copies * sizes.blocks + outline.model.num_parameters() * self._saved_dtype.itemsize + 2**25
+        disk = sizes.shelving(needs, tokens, bool(pattern.group), later)
+        settle_plan(settings, self.out, self.device, memory, disk, streams)
+        return streams
+
     def base(self) -> Network:
         """Return the unchanged base model, to look at."""
-        self._spare = self._spare or self.source.load(self.device, self.dtype)
+        self._spare = self._spare or self.source.load(self.device, self.dtype, self.streams)
         return self._spare
 
     def take(self) -> Network:
         """Return a copy of the base model, to change."""
+        if not self.trains and not self.streams:
+            self._spare = None
+            return self.source.load(self.device, self.dtype, paged=True)
         network, self._spare = self.base(), None
         return network
 
     def score(self, name: str, network: Network) -> None:
         """Add a row to the closing comparison."""
+
+        def measure() -> tuple[Score, list[str]]:
+            general = perplexity(network, self._general) if self._general else None
+            score = Score(name, sparsity(network), perplexity(network, self.material.reporting), general)
+            return score, self._sampler.write(network)
+
         if self.material.reporting:
-            domain = perplexity(network, self.material.reporting)
-            self.scores.append(Score(name, sparsity(network.matrices), domain, perplexity(network, self._general)))
-            self._outputs[name + " (saved)" * (name in self._outputs)] = self._sampler.write(network)
+            score, self._outputs[name + " (saved)" * (name in self._outputs)] = team.leading(measure)
+            self.scores.append(score)
 
     def score_reference(self, name: str, network: Network) -> None:
         """Add a row, and measure loss against this model from now on."""
         self.score(name, network)
         if self.material.choosing:
-            self._choosing_reference = perplexity(network, self.material.choosing)
+            self._choosing_reference = team.leading(lambda: perplexity(network, self.material.choosing))
 
-    def begin(self) -> None:
+    def _begin(self) -> None:
         """Do what needs the base model as it came."""
-        if self.material.reporting:
-            self._general = general_text(self.base(), self.material.encoder, GENERAL_SCORE_TOKENS, self.settings.seed)
+        material, settings = self.material, self.settings
+        if material.reporting and not self.streams:
+            self._general = team.leading(
+                lambda: general_text(self.base(), material.encoder, GENERAL_SCORE_TOKENS, settings.seed)
+            )
         self.score_reference(self.source.name, self.base())
-        self.material = with_general_text(self.material, self.base(), self.settings, self.trains)
+        self.material = with_general_text(material, self.base(), settings, self.trains)
 
-    def finish(self, command: str, build: Callable[[S, Path], Built]) -> ExpertResult:
+    def _search(self, build: Builder[S], shelf: Shelf, bound: float) -> tuple[S, list[Trial]]:
+        """Return the settings at the highest sparsity within the bound. Only that trial's work stays on the shelf."""
+        best = self.settings
+
+        def attempt(share: float) -> float:
+            nonlocal best
+            settings = self.settings.model_copy(update={"sparsity": Pattern(share)})
+
+            def measure() -> float:
+                network = build(settings, shelf, shelf.within(str(settings.sparsity))).network
+                return team.leading(lambda: perplexity(network, self.material.choosing))
+
+            loss = shelf.once(f"trial-{settings.sparsity}", measure) / self._choosing_reference - 1
+            progress.note(f"At {share:.0%} sparsity the loss is {loss:+.1%}.")
+            best, beaten = (settings, best) if loss <= bound else (best, settings)
+            shelf.within(str(beaten.sparsity)).clear()
+            return loss
+
+        trials = search(attempt, bound)
+        return best, trials
+
+    def finish(self, command: str, build: Builder[S], prepare: Callable[[Shelf], None] | None = None) -> ExpertResult:
         """Build the expert, at the sparsity asked for or the highest within the bound, and publish it."""
-        encoder, bound = self.material.encoder, self.settings.max_loss
+        material, settings, trials = self.material, self.settings, list[Trial]()
+        parts = material.training, material.calibration, material.reporting, material.choosing
+        terms = terms_of(settings, model=team.leading(self.source.stamp), data=list(map(fingerprint, parts)))
+        with resumable(self.out, terms, settings.resume) as shelf:
+            self._begin()
+            if prepare:
+                prepare(shelf)
+            if settings.max_loss is not None and settings.searches:
+                settings, trials = self._search(build, shelf, settings.max_loss)
+            built = [build(settings, shelf, shelf.within(str(settings.sparsity)))]
+            return team.leading(lambda: self._publish(command, settings, built, trials))
+
+    def _publish(self, command: str, settings: S, holder: list[Built], trials: list[Trial]) -> ExpertResult:
+        """The built model comes in a list, so that it can be freed before the saved one is loaded."""
+        encoder, built = self.material.encoder, holder.pop()
         stops, template = (encoder.stop_ids, encoder.added_template) if self.trains else ((), None)
-        kept: dict[str, Any] = {}
-        trials: list[Trial] = []
-        with staged(self.out, self.settings.overwrite) as folder:
-
-            def attempt(share: float | None) -> float:
-                settings = self.settings.model_copy(update={"sparsity": Pattern(share)}) if share else self.settings
-                built, loss = build(settings, folder), 0.0
-                if share:
-                    loss = perplexity(built.network, self.material.choosing) / self._choosing_reference - 1
-                    progress.note(f"At {share:.0%} sparsity the loss is {loss:+.1%}.")
-                if bound is None or loss <= bound:
-                    save_model(folder, built.network, self.source, self._saved_dtype, stops, template)
-                    kept.update(settings=settings, notes=built.notes, log=built.log)
-                return loss
-
-            if bound is not None and self.settings.searches:
-                trials = search(attempt, bound)
-            else:
-                attempt(None)
-            saved = ModelSource(folder, self.source.tokenizer).load(self.device, self.dtype)
-            self.score(self.out.resolve().name, saved)
+        notes, log = self.notes + built.notes, built.log
+        with staged(self.out, self._replaces) as folder:
+            save_model(folder, built.network, self.source, self._saved_dtype, stops, template)
+            if built.adapter:
+                shutil.copytree(built.adapter, folder / SUBFOLDER)
+            zeros = Zeros.of(built.network)
+            del built
+            if self.material.reporting:
+                saved = ModelSource(folder, self.source.tokenizer).load(self.device, self.dtype, self.streams)
+                self.score(self.out.resolve().name, saved)
+                del saved
             comparison = self._comparison()
-            manifest = manifest_of(saved, self.source, command, kept["settings"], self.material.sources, comparison)
+            manifest = manifest_of(zeros, self.source, command, settings, self.material.sources, comparison)
             describe(folder, manifest, self.source)
-        met = None if bound is None or comparison is None else comparison.loss <= bound
-        seconds = time.perf_counter() - self._started
-        notes, samples = self.notes + kept["notes"], self._sampler.samples(self._outputs)
-        result = ExpertResult(
-            self.out, manifest.sparsity, seconds, comparison, met, trials, kept["log"], notes, samples
-        )
+        met = None if settings.max_loss is None or comparison is None else comparison.loss <= settings.max_loss
+        seconds, samples = time.perf_counter() - self._started, self._sampler.samples(self._outputs)
+        result = ExpertResult(self.out, manifest.sparsity, seconds, comparison, met, trials, log, notes, samples)
         return write_run(result, manifest.matrices)
 
     def _comparison(self) -> Comparison | None:
         if not self.scores:
             return None
-        domain = protocol_of(self.material.reporting, self.material.encoder.window)
-        return Comparison(self.scores, domain, protocol_of(self._general, len(self._general[0])))
+        general = protocol_of(self._general, len(self._general[0])) if self._general else None
+        return Comparison(self.scores, protocol_of(self.material.reporting, self.material.encoder.window), general)

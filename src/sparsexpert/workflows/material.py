@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from sparsexpert import team
 from sparsexpert.batches import Example, count_targets, count_tokens, resample, spread
 from sparsexpert.config import PruneSettings, Testing
 from sparsexpert.data.corpus import hold_out, read
@@ -132,7 +133,7 @@ def with_general_text(material: Material, network: Network, settings: PruneSetti
     ratio = settings.keep_general / (1 - settings.keep_general)
     calibration = round(ratio * count_tokens(material.calibration))
     training = round(ratio * count_targets(material.training)) if trains else 0
-    text = general_text(network, material.encoder, max(calibration, training), settings.seed + 1)
+    text = team.leading(lambda: general_text(network, material.encoder, max(calibration, training), settings.seed + 1))
     return replace(
         material,
         calibration=material.calibration + spread(text, calibration),

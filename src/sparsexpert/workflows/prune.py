@@ -1,18 +1,22 @@
 """`prune`: a sparse model without training."""
 
-from functools import cache
 from pathlib import Path
 from typing import Any
 
+from sparsexpert import team
 from sparsexpert.config import HALF, PruneSettings, read_config, settle
 from sparsexpert.methods import METHODS
 from sparsexpert.models.loading import ModelSource
-from sparsexpert.pruning.pruner import Survey, prune_network, survey
+from sparsexpert.pruning.pruner import prune_network, survey
 from sparsexpert.pruning.solver import refuse_fewer_zeros
 from sparsexpert.results import ExpertResult
+from sparsexpert.shelf import Shelf
 from sparsexpert.workflows.making import Built, Run
+from sparsexpert.workflows.planning import planned
 
 
+@planned
+@team.together()
 def prune(
     model: Any,
     data: Any = None,
@@ -33,15 +37,11 @@ def prune(
         settings = settings.model_copy(update={"sparsity": settings.sparsity or HALF})
     run, method = Run(ModelSource(model, tokenizer), data, out, eval_data, settings), METHODS[settings.method]
     if not settings.searches:
-        refuse_fewer_zeros(run.base(), settings)
-    run.begin()
+        refuse_fewer_zeros(run.base(), run.zeros, settings)
 
-    @cache
-    def known() -> Survey:
-        return survey(run.base(), method, run.material.calibration, run.settings)
-
-    def build(settings: PruneSettings, _: Path) -> Built:
-        found, network = known(), run.take()
-        return Built(network, prune_network(network, method, run.material.calibration, settings, found))
+    def build(settings: PruneSettings, common: Shelf, own: Shelf) -> Built:
+        network, examples = run.take(), run.material.calibration
+        known = survey(network, method, examples, settings, common)
+        return Built(network, prune_network(network, method, examples, settings, own, known))
 
     return run.finish("prune", build)

@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 
-from sparsexpert import __version__
+from sparsexpert import __version__, team
 from sparsexpert.config import ExportSettings, Settings
 from sparsexpert.models.loading import ModelSource
-from sparsexpert.models.structure import Network
-from sparsexpert.models.zeros import matrix_sparsities, sparsity
+from sparsexpert.models.zeros import Zeros
 from sparsexpert.reports.card import model_card
 from sparsexpert.reports.pages import expert_page
 from sparsexpert.results import Comparison, DataSource, ExpertResult
-from sparsexpert.storage.atomic import check_output, check_space, staged
+from sparsexpert.storage.atomic import check_output, staged
 from sparsexpert.storage.expert import MANIFEST, RUN_FILE, Manifest, read_manifest, run_folder
+from sparsexpert.storage.journal import check_journal
+from sparsexpert.workflows.planning import INCIDENTAL
 
 
 def saved_dtype(source: ModelSource, asked: str | None, working: torch.dtype) -> torch.dtype:
@@ -25,19 +26,26 @@ def saved_dtype(source: ModelSource, asked: str | None, working: torch.dtype) ->
     return source.stored_dtype if not asked and source.stored_dtype.itemsize < working.itemsize else working
 
 
-def check_destination(
-    out: Path, overwrite: bool, source: ModelSource, outline: Network, dtype: torch.dtype, inputs: Iterable[Path]
-) -> None:
-    inputs = [*inputs, *([source.folder] if source.folder else [])]
-    check_output(out, MANIFEST, overwrite, inputs)
-    check_output(run_folder(out), RUN_FILE, overwrite, inputs)
-    check_space(out, sum(parameter.numel() for parameter in outline.model.parameters()) * dtype.itemsize + 2**25)
+def check_destination(out: Path, settings: Any, source: ModelSource, inputs: Iterable[Path]) -> bool:
+    """Refuse an expert's folder that cannot be written, and say whether one that is there may be replaced.
+
+    A resumed run may have been killed just after it wrote the folder.
+    """
+
+    def check() -> bool:
+        guarded = [*inputs, *([source.folder] if source.folder else [])]
+        replaces = check_journal(out, settings.resume, settings.overwrite, guarded) or settings.overwrite
+        check_output(out, MANIFEST, replaces, guarded)
+        check_output(run_folder(out), RUN_FILE, replaces, guarded)
+        return replaces
+
     read_manifest(source)
     source.generation_settings()
+    return team.leading(check)
 
 
 def manifest_of(
-    network: Network,
+    zeros: Zeros,
     source: ModelSource,
     command: str,
     settings: Settings,
@@ -45,13 +53,13 @@ def manifest_of(
     comparison: Comparison | None,
     **more_settings: Any,
 ) -> Manifest:
-    resolved = settings.model_dump(mode="json", exclude={"overwrite", "data_dir"}) | more_settings
-    earlier, zeros = read_manifest(source), sparsity(network.matrices)
+    resolved = settings.model_dump(mode="json", exclude=INCIDENTAL) | more_settings
+    earlier = read_manifest(source)
     how = [resolved.get("recipe") or resolved.get("method") or resolved["format"]]
     how += [f"{resolved['bits']} bits"] if resolved.get("bits") else []
     how += [resolved["sparsity"]] if "width" in str(resolved.get("sparsity")) else []
     on = f" on {', '.join(item.name for item in data)}" if data else ""
-    step = f"{command} ({', '.join(how)}) of {source.name}{on}: {zeros:.1%} zeros"
+    step = f"{command} ({', '.join(how)}) of {source.name}{on}: {zeros.share():.1%} zeros"
     return Manifest(
         sparsexpert_version=__version__,
         command=command,
@@ -59,8 +67,8 @@ def manifest_of(
         base_revision=source.revision,
         settings=resolved,
         data=data,
-        sparsity=zeros,
-        matrices=matrix_sparsities(network.matrices),
+        sparsity=zeros.share(),
+        matrices=zeros.by_matrix,
         comparison=comparison,
         lineage=[*(earlier.lineage if earlier else []), step],
     )
@@ -78,14 +86,14 @@ def describe(folder: Path, manifest: Manifest, source: ModelSource) -> None:
 
 def describe_export(
     folder: Path,
-    network: Network,
+    zeros: Zeros,
     source: ModelSource,
     settings: ExportSettings,
     data: list[DataSource],
     comparison: Comparison | None,
 ) -> None:
     """Carry over how the model was made. Its earlier scores hold only as long as no weight was rounded."""
-    ours, earlier = manifest_of(network, source, "export", settings, data, comparison), read_manifest(source)
+    ours, earlier = manifest_of(zeros, source, "export", settings, data, comparison), read_manifest(source)
     changes: dict[str, Any] = {"export": ours.settings, "lineage": ours.lineage}
     if earlier:
         same = settings.format != "gguf" and settings.bits in (None, 16) and not settings.dtype

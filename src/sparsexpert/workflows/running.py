@@ -1,9 +1,11 @@
 """`load`, `generate`, `chat` and `speed`."""
 
+import hashlib
 import itertools
 import json
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -21,8 +23,11 @@ from sparsexpert.results import Generation, Speed, SpeedResult
 from sparsexpert.runtime.opening import open_model
 from sparsexpert.runtime.talking import Conversation, Listener, Speaker
 from sparsexpert.runtime.timing import tokens_per_second
-from sparsexpert.storage.atomic import check_file, write_file
+from sparsexpert.shelf import Shelf
+from sparsexpert.storage.atomic import write_file
 from sparsexpert.storage.expert import read_manifest
+from sparsexpert.storage.journal import resumable
+from sparsexpert.workflows.planning import check_lines_file, terms_of
 
 _ROWS_AT_ONCE = 512
 
@@ -35,12 +40,12 @@ def _source(model: Any, tokenizer: Any = None) -> ModelSource:
 
 def load(path: str | Path, *, device: str | None = None, dtype: str | None = None) -> Any:
     """Return the transformers model of an expert or a packed folder, ready for `generate`."""
-    return open_model(_source(path), settle(Hardware, {"device": device, "dtype": dtype}))
+    return open_model(_source(path), settle(Hardware, {"device": device, "dtype": dtype}), only_to_run=False)
 
 
 def _answer_file(source: ModelSource, data: Any, out: Path, settings: GenerateSettings) -> Generation:
     sources, started, tokens = as_sources(data), time.perf_counter(), 0
-    check_file(out, ".jsonl", settings.overwrite, files_of(*sources), "--out")
+    check_lines_file(out, settings, files_of(*sources), "--out")
     speaker = Speaker(source, settings)
     sources = [item.repeatable() for item in sources]
 
@@ -49,20 +54,26 @@ def _answer_file(source: ModelSource, data: Any, out: Path, settings: GenerateSe
             if messages := parse_prompt(row, place, settings):
                 yield messages[-1][1], speaker.encode(messages, place=place)
 
-    count = sum(1 for _ in prompts())  # a bad row is found before any is answered
+    count, seen = 0, hashlib.sha256()
+    for text, ids in prompts():  # a bad row is found before any is answered
+        count += 1
+        seen.update(repr((text, ids)).encode())
     if not count:
         raise SparsexpertError("The data holds no prompt; name its column with --prompt-column.")
 
-    def lines() -> Iterator[str]:
+    def lines(shelf: Shelf) -> Iterator[str]:
         nonlocal tokens
         waiting = prompts()
-        for _ in progress.track(range(0, count, _ROWS_AT_ONCE), "Answering"):
+        for first in progress.track(range(0, count, _ROWS_AT_ONCE), "Answering"):
             texts, ids = zip(*itertools.islice(waiting, _ROWS_AT_ONCE), strict=True)
-            for prompt, (text, length) in zip(texts, speaker.say_all(ids), strict=True):
+            torch.manual_seed(settings.seed + first)
+            answers = shelf.once(f"rows-{first}", partial(speaker.say_all, ids))
+            for prompt, (text, length) in zip(texts, answers, strict=True):
                 tokens += length
                 yield json.dumps({"prompt": prompt, "completion": text}, ensure_ascii=False) + "\n"
 
-    write_file(out, lines())
+    with resumable(out, terms_of(settings, model=source.stamp(), data=seen.hexdigest()), settings.resume) as shelf:
+        write_file(out, lines(shelf))
     return Generation("", tokens, time.perf_counter() - started, count, out)
 
 
@@ -128,7 +139,7 @@ def speed(model: str | Path, *, config: str | Path | None = None, **options: Any
         for (name, size, _), times in zip(models, zip(*rounds, strict=True), strict=True)
     ]
     hardware = f"{ours.device.type}, {torch.get_num_threads()} threads, {str(ours.dtype).removeprefix('torch.')}"
-    if source.is_packed:
+    if source.is_packed and ours.device.type == "cpu":
         from sparsexpert.kernels.products import path
 
         hardware += f", {path()} kernels"

@@ -17,6 +17,7 @@ from sparsexpert.patterns import Pattern
 from sparsexpert.pruning.pruner import prune_network
 from sparsexpert.pruning.summed import gather_domain, prune_from_statistics
 from sparsexpert.results import Domain, Stage
+from sparsexpert.shelf import Shelf
 from sparsexpert.storage.ledger import Ledger
 from sparsexpert.storage.store import Store, is_store
 from sparsexpert.workflows.material import Material
@@ -63,6 +64,9 @@ class Stages:
     def dense(self, name: str) -> float:
         return self._ledger.once(f"dense: {name}", lambda: perplexity(self._load(), self._data[name].reporting))
 
+    def _shelf(self) -> Shelf:
+        return Shelf.temporary(self._ledger.work)
+
     def _store(self, variant: Variant) -> Store:
         path = self._ledger.work / variant.method
         path.mkdir(exist_ok=True)
@@ -70,14 +74,14 @@ class Stages:
         for name in sorted({*variant.seen} - {*store.names}):
             material = self._data[name]
             domain = Domain(name, count_tokens(material.calibration), material.encoder.window, material.sources)
-            store.add(domain, partial(gather_domain, self._load(), METHODS[variant.method], material.calibration))
+            store.add(domain, gather_domain(self._load(), METHODS[variant.method], material.calibration, self._shelf()))
         return store
 
     def _make(self, variant: Variant) -> Network:
         method, settings = METHODS[variant.method], Selecting(sparsity=variant.sparsity)
         if variant.mode == "accumulated":
             read, network = self._store(variant).reader(dict.fromkeys(variant.seen, 1.0)), self._load()
-            prune_from_statistics(network, method, read, settings)
+            prune_from_statistics(network, method, read, settings, self._shelf())
             return network
         earlier = [
             Variant(variant.method, variant.mode, variant.sparsity, variant.seen[:n])
@@ -89,7 +93,9 @@ class Stages:
         network = self._load()
         for matrix, weight in zip(network.matrices, self._ancestors[earlier[-1]], strict=True) if earlier else ():
             matrix.weight.copy_(weight)
-        prune_network(network, method, self._data[variant.seen[-1]].calibration if method.needs else [], settings)
+        prune_network(
+            network, method, self._data[variant.seen[-1]].calibration if method.needs else [], settings, self._shelf()
+        )
         return network
 
     def _model(self, variant: Variant) -> Network:

@@ -3,26 +3,34 @@
 import math
 import re
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sparsexpert import progress
+from sparsexpert import progress, team
 from sparsexpert.batches import count_tokens
 from sparsexpert.config import HALF, AddSettings, BuildSettings, PruneSettings, narrowed, read_config, settle
 from sparsexpert.data.sources import as_sources
 from sparsexpert.errors import SparsexpertError
+from sparsexpert.evaluation.perplexity import fingerprint
 from sparsexpert.methods import METHODS
+from sparsexpert.methods.base import Need
 from sparsexpert.models.hardware import choose_device, choose_dtype
 from sparsexpert.models.loading import ModelSource
+from sparsexpert.models.zeros import Zeros
+from sparsexpert.pruning.footprint import WEIGHTS, Footprint
 from sparsexpert.pruning.pruner import calibration_budget
 from sparsexpert.pruning.solver import chosen_matrices, refuse_fewer_zeros
 from sparsexpert.pruning.summed import gather_domain, prune_from_statistics, statistics_bytes
 from sparsexpert.results import Domain, ExpertResult, StoreResult
-from sparsexpert.storage.atomic import check_output, check_space, locked, staged
+from sparsexpert.shelf import Tensors
+from sparsexpert.storage.atomic import check_output, locked, staged
 from sparsexpert.storage.expert import save_model
+from sparsexpert.storage.journal import check_journal, close_journal, resumable
 from sparsexpert.storage.store import INDEX, Index, Store, is_store
 from sparsexpert.workflows.material import Given, prepare
+from sparsexpert.workflows.planning import added, planned, settle_plan, terms_of
 from sparsexpert.workflows.publishing import check_destination, describe, manifest_of, saved_dtype
 
 
@@ -46,7 +54,7 @@ def _base_model(store: Store, model: Any, tokenizer: Any) -> ModelSource:
     return source
 
 
-def _check_addition(index: Index, path: Path, name: str, settings: AddSettings, fingerprint: str) -> None:
+def _check_addition(index: Index, path: Path, name: str, settings: AddSettings, weights: str) -> None:
     if name.casefold() in (domain.name.casefold() for domain in index.domains):
         raise SparsexpertError(f"{path} already has a domain {name!r}; choose another name, or remove that one first.")
     if (settings.method or index.method) != index.method or (settings.sum_only and not index.sum_only):
@@ -54,10 +62,49 @@ def _check_addition(index: Index, path: Path, name: str, settings: AddSettings, 
         raise SparsexpertError(
             f"{path} keeps {kept} for --method {index.method}; leave these options out, or use a new store."
         )
-    if fingerprint != index.fingerprint:
+    if weights != index.fingerprint:
         raise SparsexpertError(f"{path} has just been made for another model; use a new store.")
 
 
+def _index_for(path: Path, name: str, model: Any, tokenizer: Any, settings: AddSettings) -> tuple[Index, ModelSource]:
+    if is_store(path) and (model is None or Store.open(path).names):
+        index = Store.open(path).index
+        _check_addition(index, path, name, settings, index.fingerprint)
+        return index, _base_model(Store(path, index), model, tokenizer)
+    if model is None:
+        raise SparsexpertError(f"{path} is not a store yet; name its base model with --model.")
+    check_output(path, INDEX, overwrite=True, option="STORE")
+    source = ModelSource(model, tokenizer)
+    return new_index(source, settings.method or "refit", settings.sum_only), source
+
+
+def _commit(path: Path, index: Index, source: ModelSource, domain: Domain, blocks: Iterable[Tensors]) -> Store:
+    path.mkdir(parents=True, exist_ok=True)
+    with locked(path):
+        # Another writer may have finished since the index was read.
+        current = (
+            Store.open(path)
+            if is_store(path) and Store.open(path).names
+            else Store(path, index.model_copy(update={"domains": [], "parts": {}}))
+        )
+        _check_addition(current.index, path, domain.name, AddSettings(method=index.method), index.fingerprint)
+        if source.location:
+            current.index.location, current.index.revision = source.location, source.revision
+        current.add(domain, blocks)
+        return current
+
+
+def _check_free(path: Path, name: str, resume: bool) -> bool:
+    """Refuse a store that is being changed. Say whether the run to resume was killed only after it had added."""
+    resuming = check_journal(path, resume, False, ())
+    if not is_store(path):
+        return False
+    with locked(path):
+        return resuming and name in Store.open(path).names and close_journal(path, name=name)
+
+
+@planned
+@team.together()
 def add(
     store: str | Path,
     name: str,
@@ -73,43 +120,26 @@ def add(
     if not re.fullmatch(r"\w[\w .-]{0,63}", name):
         raise SparsexpertError(f"{name!r} cannot name a domain; use up to 64 letters, digits, spaces, dots or dashes.")
     device = choose_device(settings.device)
-    if is_store(path) and (model is None or Store.open(path).names):
-        index = Store.open(path).index
-        _check_addition(index, path, name, settings, index.fingerprint)
-        source = _base_model(Store(path, index), model, tokenizer)
-    elif model is None:
-        raise SparsexpertError(f"{path} is not a store yet; name its base model with --model.")
-    else:
-        check_output(path, INDEX, overwrite=True, option="STORE")
-        source = ModelSource(model, tokenizer)
-        index = new_index(source, settings.method or "refit", settings.sum_only)
-    method, outline = METHODS[index.method], source.outline()
+    if not settings.dry_run and team.leading(lambda: _check_free(path, name, settings.resume)):
+        return Store.open(path).summary()
+    index, source = _index_for(path, name, model, tokenizer, settings)
+    method, outline, dtype = METHODS[index.method], source.outline(), choose_dtype(settings.dtype, device)
     budget = calibration_budget(outline, settings.calib_tokens)
     reading = narrowed(PruneSettings, settings, method=index.method, calib_tokens=budget, no_eval=True)
     material = prepare(source, Given(as_sources(data)), reading, budget)
-    size = statistics_bytes(outline, method)
-    check_space(path, size)
+    examples, size = material.calibration, statistics_bytes(outline, method)
+    domain = Domain(name, count_tokens(examples), material.encoder.window, material.sources)
+    sizes = Footprint(outline, device, dtype, max(map(len, examples)))
+    memory = added(sizes.solving(method.needs, domain.tokens, solves=False), {WEIGHTS: sizes.paged})
+    settle_plan(settings, path, device, memory, sizes.shelving(method.needs, domain.tokens, False, size), True)
     progress.note(
         f"Writing {size / 1e6:,.1f} MB of statistics"
         + (" in place of the old sum." if index.sum_only and index.domains else ".")
     )
-    network = source.load(device, choose_dtype(settings.dtype, device))
-    domain = Domain(name, count_tokens(material.calibration), material.encoder.window, material.sources)
-    path.mkdir(parents=True, exist_ok=True)
-    with locked(path):
-        # Another writer may have finished since the index was read.
-        current = (
-            Store.open(path)
-            if is_store(path) and Store.open(path).names
-            else Store(path, index.model_copy(update={"domains": [], "parts": {}}))
-        )
-        _check_addition(
-            current.index, path, name, settings.model_copy(update={"method": index.method}), index.fingerprint
-        )
-        if source.location:
-            current.index.location, current.index.revision = source.location, source.revision
-        current.add(domain, lambda keep: gather_domain(network, method, material.calibration, keep))
-        return current.summary(material.notes)
+    terms = {"name": name, "model": index.fingerprint, "--method": index.method, "--dtype": str(dtype)}
+    with resumable(path, terms | {"data": fingerprint(examples)}, settings.resume) as shelf:
+        blocks = gather_domain(source.load(device, dtype, paged=True), method, examples, shelf)
+        return team.leading(lambda: _commit(path, index, source, domain, blocks).summary(material.notes))
 
 
 def list_domains(store: str | Path) -> StoreResult:
@@ -143,6 +173,8 @@ def _weights(store: Store, choices: tuple[str, ...]) -> dict[str, float]:
     return weights
 
 
+@planned
+@team.together()
 def build(
     store: str | Path,
     out: str | Path,
@@ -165,18 +197,29 @@ def build(
     source, dtype = _base_model(opened, model, tokenizer), choose_dtype(settings.dtype, device)
     outline, narrow = source.outline(), saved_dtype(source, settings.dtype, dtype)
     chosen_matrices(outline, settings)
-    check_destination(folder, settings.overwrite, source, outline, narrow, [opened.path])
-    network = source.load(device, dtype)
-    refuse_fewer_zeros(network, settings)
-    notes = prune_from_statistics(network, METHODS[opened.index.method], opened.reader(weights), settings)
+    replaces, method = check_destination(folder, settings, source, [opened.path]), METHODS[opened.index.method]
+    sizes, pattern = Footprint(outline, device, dtype, 0), settings.sparsity or HALF
+    memory = added(sizes.solving(method.needs & ~Need.DRIFT, 0), {WEIGHTS: sizes.paged})
+    disk = (1 + pattern.width) * sizes.blocks + outline.model.num_parameters() * narrow.itemsize + 2**25
+    settle_plan(settings, folder, device, memory, {"make room": disk}, True)
+    network = source.load(device, dtype, paged=True)
+    refuse_fewer_zeros(network, Zeros.of(network), settings)
     used = weights or dict.fromkeys(opened.names, 1.0)
     data = [
         replace(item, name=f"{d.name} ({item.name})") for d in opened.index.domains if d.name in used for item in d.data
     ]
-    with staged(folder, settings.overwrite) as stage:
-        save_model(stage, network, source, narrow)
-        resolved = {"method": opened.index.method, "domain": used, "sparsity": str(settings.sparsity or HALF)}
-        manifest = manifest_of(network, source, "domains build", settings, data, None, **resolved)
-        describe(stage, manifest, source)
+
+    def publish() -> float:
+        with staged(folder, replaces) as stage:
+            save_model(stage, network, source, narrow)
+            resolved = {"method": opened.index.method, "domain": used, "sparsity": str(pattern)}
+            manifest = manifest_of(Zeros.of(network), source, "domains build", settings, data, None, **resolved)
+            describe(stage, manifest, source)
+        return manifest.sparsity
+
+    terms = terms_of(settings, store={key: part.folder for key, part in opened.index.parts.items()}, dtype=str(dtype))
+    with resumable(folder, terms, settings.resume) as shelf:
+        notes = prune_from_statistics(network, method, opened.reader(weights), settings, shelf)
+        share = team.leading(publish)
     notes.append("A build reads no data, so it is not scored; compare it with the base model by `sparsexpert eval`.")
-    return ExpertResult(folder, manifest.sparsity, time.perf_counter() - started, notes=notes)
+    return ExpertResult(folder, share, time.perf_counter() - started, notes=notes)

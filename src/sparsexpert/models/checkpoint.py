@@ -1,0 +1,115 @@
+"""Finding each parameter of a model among stored tensors, without reading any before it is wanted."""
+
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from sparsexpert.errors import SparsexpertError, explained
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+#: Parts of a name that checkpoints of one family have or lack, depending on what saved them.
+_WRAPPERS = re.compile(r"\b(model|transformer|gpt_neox|vision_model)\.")
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    shape: tuple[int, ...]
+    #: Returns a tensor that the caller may change.
+    read: Callable[[], Tensor]
+    #: What it is called in a file. Several names share it evenly, as experts' matrices do.
+    names: tuple[str, ...] = ()
+
+
+def shard_files(folder: Path, model: str) -> list[Path]:
+    if (folder / SINGLE).exists():
+        return [folder / SINGLE]
+    if not (folder / INDEX).exists():
+        raise SparsexpertError(f"{model} has no safetensors weights; pickled ones are not read, so convert it.")
+    with explained(f"{INDEX} of {model} cannot be read", "fetch or copy it again"):
+        names = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
+        return sorted(folder / Path(name).name for name in names)
+
+
+def in_files(files: Sequence[Path], model: str) -> dict[str, Stored]:
+    """Files are read and not mapped, so memory holds only what is in use, and a file cut later gives an error."""
+
+    def reading(file: Path) -> Any:
+        return explained(f"The weights of {model} in {file.name} cannot be read", "fetch or copy that file again")
+
+    def read(file: Path, opened: Any, name: str) -> Tensor:
+        with reading(file):
+            return opened.get_tensor(name)
+
+    found = {}
+    for file in files:
+        with reading(file):
+            opened = safe_open(file, "pt", backend="pread")
+            for name in opened.keys():  # noqa: SIM118
+                shape = tuple(opened.get_slice(name).get_shape())
+                found[name] = Stored(shape, partial(read, file, opened, name), (name,))
+    return found
+
+
+def in_memory(tensors: Mapping[str, Tensor]) -> dict[str, Stored]:
+    return {name: Stored(tuple(tensor.shape), tensor.detach().clone) for name, tensor in tensors.items()}
+
+
+def _file_names(outline: Any, name: str, like: Tensor) -> tuple[str, ...]:
+    """Return what transformers would call a parameter in a file."""
+    names = revert_weight_conversion(outline, {name: like})
+    return tuple(sorted(names, key=lambda key: re.sub(r"\d+", lambda number: number[0].zfill(6), key)))
+
+
+def _joined(parts: Sequence[Stored], shape: tuple[int, ...]) -> Tensor:
+    return torch.cat([part.read() for part in parts]).view(shape)
+
+
+def match(outline: Any, stored: Mapping[str, Stored], model: str) -> dict[str, Stored]:
+    """Return an entry for each name of a parameter. Tied parameters share one, unless they were stored apart."""
+    by_name = {_WRAPPERS.sub("", name): entry for name, entry in stored.items()}
+
+    def find(name: str, like: Tensor) -> Stored | None:
+        shape, entry = tuple(like.shape), by_name.get(_WRAPPERS.sub("", name))
+        if entry is None:
+            parts = [by_name.get(_WRAPPERS.sub("", key)) for key in _file_names(outline, name, like)]
+            if not all(parts):
+                return None
+            found = list(filter(None, parts))
+            entry = found[0]
+            if found[1:] and {part.shape for part in found} == {(math.prod(shape[:-1]) // len(found), shape[-1])}:
+                entry = Stored(shape, partial(_joined, found, shape), tuple(part.names[0] for part in found))
+        return entry if entry.names else replace(entry, names=_file_names(outline, name, like))
+
+    tied: dict[Tensor, list[str]] = defaultdict(list)
+    for name, like in outline.named_parameters(remove_duplicate=False):
+        tied[like].append(name)
+    matched: dict[str, Stored] = {}
+    missing, misshapen = [], []
+    for like, names in tied.items():
+        entries = {name: entry for name in names if (entry := find(name, like))}
+        misshapen += [name for name, entry in entries.items() if entry.shape != like.shape]
+        if not entries:
+            missing.append(names[0])
+            continue
+        first, *others = entries.values()
+        apart = any(not torch.equal(first.read(), other.read()) for other in others)
+        matched |= {name: entries.get(name, first) if apart else first for name in names}
+    if missing:
+        raise SparsexpertError(f"{model} lacks the tensors {', '.join(missing[:8])}; use a whole checkpoint.")
+    if misshapen:
+        raise SparsexpertError(
+            f"The weights of {model} do not fit config.json in {len(misshapen)} tensors: "
+            f"{', '.join(misshapen[:8])}; restore the model's own config."
+        )
+    return matched

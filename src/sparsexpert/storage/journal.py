@@ -1,0 +1,86 @@
+"""The folder beside an output in which a run keeps its finished work, until the output is there."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from sparsexpert import __version__, team
+from sparsexpert.errors import NotFiniteError, SparsexpertError, explained
+from sparsexpert.shelf import Shelf
+from sparsexpert.storage.atomic import check_output, locked, remove, staged
+
+TERMS = "sparsexpert-resume.json"
+RESUMABLE = "Finished work is kept in {}; run the same command with --resume to go on."
+
+
+def journal_folder(out: Path) -> Path:
+    target = out.expanduser().resolve()
+    return target.with_name(f"{target.name}.resume")
+
+
+def check_terms(what: str, earlier: Mapping[str, Any], terms: Mapping[str, Any], other_cure: str) -> None:
+    for name, value in terms.items():
+        if earlier.get(name) != value:
+            raise SparsexpertError(f"{what} had another {name}; restore it, or {other_cure}.")
+
+
+def check_journal(out: Path, resume: bool, overwrite: bool, inputs: Iterable[Path]) -> bool:
+    """Refuse to lose an unfinished run, and say whether one is being resumed."""
+    folder = journal_folder(out)
+    if (unfinished := (folder / TERMS).exists()) and not resume and not overwrite:
+        raise SparsexpertError(f"{folder} holds an unfinished run; go on with --resume, or delete that folder.")
+    check_output(folder, TERMS, True, inputs)
+    return unfinished and resume
+
+
+def _stored_terms(folder: Path) -> dict[str, Any]:
+    with explained(f"{folder / TERMS} cannot be read", "delete that folder and start again"):
+        return dict(json.loads((folder / TERMS).read_bytes()))
+
+
+def close_journal(out: Path, **terms: Any) -> bool:
+    """Remove the folder of a run that has done its work, if it had these terms, and say whether it had."""
+    if same := terms.items() <= _stored_terms(journal_folder(out)).items():
+        remove(journal_folder(out))
+    return same
+
+
+def journal_bytes(out: Path) -> int:
+    return sum(file.stat().st_size for file in journal_folder(out).rglob("*.safetensors"))
+
+
+@contextmanager
+def resumable(out: Path, terms: Mapping[str, Any], resume: bool) -> Iterator[Shelf]:
+    """Give the run's shelf: the one that is there if `resume` and the `terms` are the same, else an empty one.
+
+    The folder goes when the block ends, unless that is by a fault after which the run could go on.
+    """
+    folder = journal_folder(out)
+    terms = json.loads(json.dumps({"version of sparsexpert": __version__, **terms, "count of processes": team.size()}))
+
+    def begin(stack: ExitStack) -> None:
+        unfinished = (folder / TERMS).exists()
+        if unfinished:
+            with locked(folder):  # never replace one that is running
+                pass
+        if not (unfinished and resume):
+            with staged(folder, replace=unfinished) as stage:
+                (stage / TERMS).write_text(json.dumps(terms, indent=1) + "\n", encoding="utf-8")
+        stack.enter_context(locked(folder))
+        check_terms(f"The run in {folder}", _stored_terms(folder), terms, "delete that folder and start again")
+
+    with ExitStack() as lock:
+        team.leading(lambda: begin(lock))
+        try:
+            yield Shelf(folder)
+        except BaseException as error:
+            if not isinstance(error, NotFiniteError) and any(folder.rglob("*.safetensors")):
+                error.add_note(RESUMABLE.format(folder))
+            elif not team.rank():
+                lock.close()
+                remove(folder)
+            raise
+        team.leading(lambda: None)  # the others have finished reading
+    team.leading(lambda: remove(folder))

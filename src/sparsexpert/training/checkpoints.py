@@ -1,0 +1,55 @@
+"""Training that can be resumed. Finished steps are passed over, and their result is put back where it was saved."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import TrainerCallback
+
+from sparsexpert.shelf import Pace, Shelf
+
+
+class Checkpoints(TrainerCallback):
+    """Saves the adapters and the optimiser now and then, and after each of the steps in `lasting`.
+
+    A callback that changes the base weights after such a step does so again in a resumed run, from the same adapters.
+    Randomness starts afresh at each step, so it need not be saved.
+    """
+
+    def __init__(self, shelf: Shelf, parameters: Sequence[nn.Parameter], lasting: Sequence[int]) -> None:
+        self._shelf, self._parameters, self._lasting, self._pace = shelf, parameters, lasting, Pace()
+        state = shelf.value("saved") if shelf.has("saved") else {"steps": [], "log": []}
+        self._saved: list[int] = state["steps"]
+        #: The loss and the entropy of each step that is done.
+        self.log: list[list[float]] = state["log"]
+
+    def _save(self, step: int, optimizer: Any) -> None:
+        tensors = {
+            f"{number}.{name}": tensor
+            for number, parameter in enumerate(self._parameters)
+            for name, tensor in {"value": parameter, **optimizer.state[parameter]}.items()
+        }
+        self._shelf.put(f"step-{step}", tensors)
+        passing = [earlier for earlier in self._saved if earlier not in self._lasting]
+        self._saved = [earlier for earlier in self._saved if earlier in self._lasting] + [step]
+        self._shelf.put("saved", {}, {"steps": self._saved, "log": self.log})
+        for earlier in passing:
+            self._shelf.drop(f"step-{earlier}")
+
+    def _restore(self, step: int, optimizer: Any) -> None:
+        for key, tensor in self._shelf.tensors(f"step-{step}").items():
+            number, name = key.split(".")
+            parameter = self._parameters[int(number)]
+            if name == "value":
+                parameter.data.copy_(tensor)
+            else:
+                optimizer.state[parameter][name] = tensor.to(parameter.device)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, *, optimizer: Any, **_: Any) -> None:
+        step = state.global_step
+        if step in self._saved:
+            self._restore(step, optimizer)
+        elif step == len(self.log) and (step in self._lasting or self._pace.due()):
+            self._save(step, optimizer)
+        torch.manual_seed(args.seed + 7919 * step)

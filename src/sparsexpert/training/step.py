@@ -1,0 +1,64 @@
+"""The training step: packed, free of padding, and shared among the team."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparsexpert import team
+from sparsexpert.batches import Batch, Example, count_targets, pack, pack_all
+from sparsexpert.models.head import summed_loss
+from sparsexpert.models.memory import BackwardPlan, recomputing
+from sparsexpert.models.packed import packed
+from sparsexpert.models.structure import Network
+from sparsexpert.training.adapters import adapters_of, trained_rows
+from sparsexpert.training.lora import fast_lora
+
+
+class Trained(nn.Module):
+    """What Trainer and DDP see of a peft model: its trained parameters, and a batch's summed loss and entropy."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.network = Network(model)
+        self.trained = nn.ParameterList(parameter for parameter in model.parameters() if parameter.requires_grad)
+
+    def get_base_model(self) -> Any:
+        return self.network.model
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return summed_loss(self.network, batch, entropy=True, trained=trained_rows(self.network))
+
+
+class Step:
+    """The loss and the gradients of one batch, split into as many passes as memory requires."""
+
+    def __init__(self, model: Any, masked: bool, plan: BackwardPlan) -> None:
+        self.module, self.masked, self.plan = Trained(model), masked, plan
+        self.adapters = list(adapters_of(self.module.network).values())
+
+    def _passes(self, examples: Sequence[Example]) -> list[tuple[Batch, bool]]:
+        """Return this process's passes, and whether each counts: all processes must make equally many."""
+        ordered, device = sorted(examples, key=len), self.module.network.device
+        shares = [pack_all(ordered[rank :: team.size()], self.plan.tokens, device) for rank in range(team.size())]
+        own = [(batch, True) for batch in shares[team.rank()]]
+        return own + [(pack(ordered[:1], device), False) for _ in range(max(map(len, shares)) - len(own))]
+
+    def __call__(self, examples: Sequence[Example], wrapped: Any = None) -> Tensor:
+        """Leave the gradient of the mean loss in the parameters, and return (mean loss, mean entropy).
+
+        In a team, `wrapped` is `module` inside DDP.
+        """
+        network, count, passes = self.module.network, count_targets(examples), self._passes(examples)
+        totals = torch.zeros(2, device=network.device)
+        with packed(network, training=True), fast_lora(self.adapters, self.masked), recomputing(network, self.plan):
+            for number, (batch, counts) in enumerate(passes, 1):
+                with wrapped.no_sync() if team.size() > 1 and number < len(passes) else nullcontext():
+                    loss, entropy = (wrapped or self.module)(batch)
+                    (loss * counts).backward()  # of the sum, whose gradients do not underflow in float16
+                totals += torch.stack([loss.detach(), entropy]) * counts
+        gradients = [parameter.grad for parameter in self.module.parameters() if parameter.grad is not None]
+        torch._foreach_div_(gradients, count / team.size())  # DDP has taken the mean over the processes
+        return team.summed(totals) / count

@@ -1,0 +1,179 @@
+"""What differs on a GPU. These run on CUDA where there is one; elsewhere on the CPU, with Triton's interpreter."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import tiny
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from packings import matrices
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import sparsexpert
+from sparsexpert.config import Hardware
+from sparsexpert.methods import METHODS, quantise, refit, sparsegpt
+from sparsexpert.methods.base import Inputs, Problem
+from sparsexpert.models.loading import ModelSource
+from sparsexpert.patterns import parse_pattern
+from sparsexpert.runtime import opening, two_of_four
+from sparsexpert.statistics import Moments
+
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
+needs_gpu = pytest.mark.skipif(DEVICE.type == "cpu", reason="no GPU")
+
+
+@needs_triton
+@settings(max_examples=40)
+@given(matrices(), st.sampled_from([1, 3, 11]), st.booleans(), st.sampled_from([1, 2, 16]))
+def test_the_triton_kernel_equals_the_plain_product(case, tokens, biased, step):
+    from sparsexpert.kernels.gpu import GpuOperand
+
+    packed, weight = case
+    x, bias = torch.randn(tokens, packed.columns), torch.randn(packed.rows) if biased else None
+    operand, order = GpuOperand(packed, bias, device=DEVICE), torch.randperm(packed.rows)
+    operand.constants["STEP"] = step
+    assert torch.equal(operand.rows(order.to(DEVICE), torch.float32).cpu(), weight[order].float())
+    assert not operand.rows(torch.tensor([-1, packed.rows], device=DEVICE), torch.float32).any()
+    expected = x.double() @ weight.T + (bias if biased else 0)
+    torch.testing.assert_close(operand.times(x.to(DEVICE)).cpu().double(), expected, atol=2e-5, rtol=1e-5)
+
+
+COMPILE = """
+import triton
+from triton.backends.compiler import GPUTarget
+from sparsexpert.kernels.gpu import TILE, packed_kernel
+
+common = {"starts": "*i64", "out": "*bf16", "count": "i32"}
+for bits, given in [
+    (16, {"values": "*bf16", "bitmap": "*u8", "x": "*bf16"}),
+    (8, {"values": "*i8", "scales": "*bf16", "indices": "*i64"}),
+    (4, {"values": "*u8", "bitmap": "*u8", "scales": "*bf16", "table": "*i8", "bias": "*fp32", "x": "*bf16"}),
+]:
+    types = {name: (common | given).get(name, "constexpr") for name in packed_kernel.arg_names}
+    fixed = {name: None for name in types if types[name] == "constexpr"}
+    fixed |= {"TOTAL": 4096, "COLUMNS": 4096, "BITS": bits, **TILE}
+    source = triton.compiler.ASTSource(packed_kernel, types, fixed)
+    print(len(triton.compile(source, GPUTarget("cuda", 90, 32)).asm["cubin"]))
+"""
+
+
+@needs_triton
+def test_the_triton_kernel_compiles_for_an_h100(tmp_path):
+    """The interpreter takes code that the compiler refuses."""
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", COMPILE], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and len(done.stdout.split()) == 3, done.stderr
+
+
+@needs_triton
+@pytest.mark.parametrize(("family", "bits"), [("llama", 16), ("gpt2", 4)])
+def test_a_packed_model_runs_in_triton(family, bits, notes, tmp_path):
+    base = tiny.save(tmp_path / "base", family)
+    sparsexpert.prune(base, notes, tmp_path / "sparse", method="magnitude", dtype="bfloat16", no_eval=True)
+    source = ModelSource(sparsexpert.export(tmp_path / "sparse", tmp_path / "packed", bits=bits).out)
+    ours, plain = opening.open_with_triton(source, torch.float32, DEVICE), source.load(DEVICE, torch.float32).model
+    for length in (1, 6):
+        ids = tiny.examples([length])[0].ids[None].to(DEVICE)
+        torch.testing.assert_close(ours(ids).logits, plain(ids).logits, atol=1e-4, rtol=1e-4)
+
+
+class Waits(TorchDispatchMode):
+    """Counts the operations for which a GPU's host must wait. Meta tensors take the paths that a GPU's do."""
+
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+            self.count += 1
+            return True if args[0].dtype == torch.bool else 0
+        return func(*args, **(kwargs or {}))  # whatever else needs the values fails on a meta tensor
+
+
+def waits(solve, width):
+    def meta(*shape):
+        return torch.empty(shape, device="meta")
+
+    with Waits() as counter:
+        solve(meta(8, width), Inputs(meta(width, width)), meta(8, 1), meta(8, 8), meta(2, 8, width), meta(8, width))
+    return counter.count
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("sparsity", ["0.5", "2:4"])
+def test_no_solver_loop_waits_for_the_device(method, sparsity, monkeypatch):
+    monkeypatch.setattr(sparsegpt, "BLOCK", 16)
+
+    def solve(weight, *statistics):
+        METHODS[method].solve(Problem(weight, parse_pattern(sparsity), *statistics))
+
+    monkeypatch.setattr(refit, "STEPS", 3)
+    few = waits(solve, 16)
+    monkeypatch.setattr(refit, "STEPS", 6)
+    assert waits(solve, 48) == few <= 5
+
+
+def test_the_quantising_loop_does_not_either(monkeypatch):
+    monkeypatch.setattr(quantise, "pack", lambda *_: None)
+    to = torch.Tensor.to  # only the finished scales go to the CPU
+    monkeypatch.setattr(torch.Tensor, "to", lambda t, *a, **k: t if a[:1] == ("cpu",) else to(t, *a, **k))
+
+    def solve(weight, inputs, *_):
+        quantise.quantise(weight, weight.bool(), 8, inputs)
+
+    assert 0 < waits(solve, 16) == waits(solve, 48)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("full", [True, False])
+def test_statistics_are_float32_under_narrow_models(dtype, full):
+    rows, moments = (300 * tiny.correlated(2000, 24)).to(DEVICE, dtype), Moments(24, full, DEVICE)
+    for batch in rows.split(500):
+        moments.add(batch)
+    total, expected = moments.total(), rows.double().T @ rows.double()
+    assert total.dtype == torch.float32 and expected.max() > torch.finfo(torch.float16).max
+    torch.testing.assert_close(
+        total.double(), expected if full else expected.diagonal(), rtol=0, atol=1e-5 * float(expected.max())
+    )
+
+
+@pytest.fixture(scope="module")
+def two_four(tmp_path_factory, notes):
+    base = tiny.save(tmp_path_factory.mktemp("wide") / "base", hidden_size=64, intermediate_size=128)
+    options = {"method": "magnitude", "sparsity": "2:4", "only": ["mlp", "k_proj"], "no_eval": True}
+    return ModelSource(sparsexpert.prune(base, notes, base.with_name("sparse"), **options).out)
+
+
+def test_two_of_four_kernels_are_used_only_where_they_are_faster(two_four, base):
+    def seconds(weight):
+        return 1 if weight.dtype != torch.float64 else 0.5 if len(weight) == 128 else 2
+
+    converted = two_of_four.use_where_faster(two_four.load(tiny.CPU, torch.float32), torch.Tensor.double, seconds)
+    assert [name.split(".")[-1] for name in converted] == ["gate_proj", "up_proj"] * 2
+    assert not two_of_four.use_where_faster(ModelSource(base).load(tiny.CPU, torch.float32), None, None)
+    assert two_of_four._seconds(torch.ones(64, 64, device=DEVICE)) > 0
+
+
+@needs_gpu
+def test_two_of_four_kernels_compute_the_same(two_four):
+    network, ids = two_four.load(DEVICE, torch.float16), tiny.examples()[0].ids[None].to(DEVICE)
+    if not two_of_four.has_kernels(network):
+        pytest.skip("this GPU has no 2:4 kernels")
+    expected = opening.open_model(two_four, Hardware(dtype="float16"), only_to_run=False)(ids).logits
+    assert two_of_four.use_where_faster(network, seconds=lambda weight: type(weight) is torch.Tensor)
+    torch.testing.assert_close(network.model(ids).logits, expected, atol=0.05, rtol=0.05)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("verb", ["prune", "adapt"])
+def test_narrow_types_on_the_device_agree_with_float32_on_the_cpu(tuned, notes, tmp_path, verb, dtype):
+    ours, plain = (
+        getattr(sparsexpert, verb)(tuned, notes, tmp_path / kind, device=device, dtype=kind, seq_len=32)
+        for device, kind in ((str(DEVICE), dtype), ("cpu", "float32"))
+    )
+    assert ours.sparsity == 0.5 and ours.comparison.loss == pytest.approx(plain.comparison.loss, abs=0.03)
