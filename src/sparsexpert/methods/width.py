@@ -8,8 +8,8 @@ from sparsexpert.methods.conditioning import damping_factor, unit_diagonal
 from sparsexpert.methods.refit import SHRINKAGE, repaired
 from sparsexpert.patterns import Pattern
 
-ROUNDS = 8
-DAMPING = 0.03
+ROUNDS = 16
+DAMPING = 0.15
 #: Stock kernels and GGUF's blocks want a multiple of this.
 _STEP = 32
 
