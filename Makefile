@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu
 
 $(VENV)/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -14,6 +14,12 @@ demo: $(VENV)/.ready
 
 test: $(VENV)/.ready
 	$(BIN)/pytest -q -n 2
+
+# The tests and the benchmark that need a GPU. They download nothing, and need a CUDA build of torch in $(VENV).
+gpu: $(VENV)/.ready
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	$(BIN)/pytest -q tests/gpu
+	$(BIN)/python benchmarks/gpu.py
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

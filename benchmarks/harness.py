@@ -2,11 +2,10 @@
 
 import argparse
 import json
-import os
 import shutil
 import subprocess
 import sys
-import threading
+import tempfile
 import time
 from pathlib import Path
 
@@ -18,31 +17,42 @@ SPARSEXPERT = [sys.executable, "-m", "sparsexpert"]
 CALIBRATION = ["--seq-len", WINDOW, "--calib-tokens", CALIBRATION_WINDOWS * WINDOW]
 
 
-def measure(command, log, limit=None):
+#: A process inherits its parent's peak memory, so a small one stands between the benchmark and the command.
+WATCHER = """
+import os, resource, subprocess, sys
+try:
+    status = subprocess.run(sys.argv[3:], timeout=float(sys.argv[2]) or None).returncode
+except subprocess.TimeoutExpired:
+    status = "stopped"
+os.write(int(sys.argv[1]), f"{status} {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss}".encode())
+"""
+
+
+def mebibytes(maxrss):
+    return round(int(maxrss) / (2**20 if sys.platform == "darwin" else 2**10))
+
+
+def measure(command, log, limit=None, typed=""):
     """Run a command from start to exit, imports included. One that reaches `limit` seconds is stopped there."""
     started = time.perf_counter()
-    with log.open("w") as output:
-        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output, stdin=subprocess.DEVNULL)
-        timer = threading.Timer(limit or threading.TIMEOUT_MAX, process.kill)
-        timer.start()
-        try:
-            _, status, usage = os.wait4(process.pid, 0)
-        finally:
-            timer.cancel()
-    seconds = time.perf_counter() - started
-    stopped = bool(status and limit and seconds >= limit)
-    if status and not stopped:
+    with log.open("w") as output, tempfile.TemporaryFile("w+") as report:
+        watched = map(str, [sys.executable, "-S", "-c", WATCHER, report.fileno(), limit or 0, *command])
+        subprocess.run(list(watched), stdout=output, stderr=output, input=typed.encode(), pass_fds=[report.fileno()])
+        report.seek(0)
+        status, peak = report.read().split()
+    if status not in ("0", "stopped"):
         sys.exit(f"A run failed; see {log}")
-    peak = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    return {"seconds": round(seconds, 1), "peak_mib": round(peak), "stopped": stopped}
+    seconds = round(time.perf_counter() - started, 1)
+    return {"seconds": seconds, "peak_mib": mebibytes(peak), "stopped": status == "stopped"}
 
 
 class Bench:
     """A benchmark's options and its work folder. Results in that folder are reused; empty it to measure afresh."""
 
-    def __init__(self, description, parts):
+    def __init__(self, description, parts, needs_data=True):
         parser = argparse.ArgumentParser(description=description)
-        parser.add_argument("data", type=Path, help="the folder that holds text/ and tasks/")
+        if needs_data:
+            parser.add_argument("data", type=Path, help="the folder that holds text/ and tasks/")
         parser.add_argument("--work", type=Path, default=Path("build/benchmarks"))
         parser.add_argument("--peer", default=".venv-peer/bin/python", help="the Python that has llm-compressor")
         parser.add_argument("--part", action="append", choices=list(parts), help="default: all")
@@ -70,7 +80,7 @@ class Bench:
         out = self.work / key
 
         def afresh():
-            for folder in (out, self.work / f"{key}.run"):
+            for folder in (out, self.work / f"{key}.run", self.work / f"{key}.resume"):
                 shutil.rmtree(folder, ignore_errors=True)
             return measure([*command, out], self.work / f"{key}.log", limit)
 

@@ -3,15 +3,30 @@
 import json
 import re
 import subprocess
+import sys
 
 import torch
 from harness import CALIBRATION, MEDIUM, SMALL, SPARSEXPERT, Bench, header, measure, row
 from protocol import WINDOW
 from quality import score
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from shapes import random_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 PROMPT, DECODED, CHUNKS = 512, 32, 24
 THREADS = torch.get_num_threads()
+#: What a second copy adds to the process is the model's own memory, free of libraries and kernels.
+RESIDENT = """
+import sys, psutil, torch, sparsexpert
+from sparsexpert.models.cost import release_memory
+models, sizes = [], []
+for _ in range(2):
+    models.append(sparsexpert.load(sys.argv[1]))
+    models[-1].generate(torch.ones(1, 2, dtype=torch.long), max_new_tokens=2)
+    release_memory()
+    sizes.append(psutil.Process().memory_info().rss)
+print(round((sizes[1] - sizes[0]) / 1e6))
+"""
+COSTS = "MB", "Resident MB", "Peak MiB", "Prefill, tokens/s", "Decoding, tokens/s"
 
 
 def _export(bench, model, key, *options):
@@ -34,7 +49,14 @@ def _our_speed(bench, model):
         [*SPARSEXPERT, "speed", model, "--alone", "--prompt-tokens", PROMPT, "--max-new-tokens", DECODED, "--json"], log
     )
     found = json.loads(log.read_text().splitlines()[-1])["models"][-1]
-    return round(found["bytes"] / 1e6), peak, round(found["prefill"]), f"{found['decoding']:.1f}"
+    measure([sys.executable, "-c", RESIDENT, model], log)
+    return (
+        round(found["bytes"] / 1e6),
+        log.read_text().split()[-1],
+        peak,
+        round(found["prefill"]),
+        f"{found['decoding']:.1f}",
+    )
 
 
 def _their_speed(bench, file):
@@ -42,7 +64,7 @@ def _their_speed(bench, file):
     for test in (["-p", PROMPT, "-n", 0], ["-p", 0, "-n", DECODED, "-d", PROMPT]):
         peak = measure(["llama-bench", "-m", file, "-t", THREADS, "-r", 3, "-o", "jsonl", *test], log)["peak_mib"]
         speeds.append(float(re.search(r'"avg_ts": ([\d.]+)', log.read_text())[1]))
-    return round(file.stat().st_size / 1e6), peak, round(speeds[0]), f"{speeds[1]:.1f}"
+    return round(file.stat().st_size / 1e6), "", peak, round(speeds[0]), f"{speeds[1]:.1f}"
 
 
 def _their_perplexity(bench, file):
@@ -78,37 +100,23 @@ def real(bench):
     scores |= {
         name: scores["dense, in transformers"] * _their_perplexity(bench, file) / whole for name, file in files.items()
     }
-    header("SmolLM2-360M", "MB", "Peak MiB", "Prefill, tokens/s", "Decoding, tokens/s", "Health perplexity")
+    header("SmolLM2-360M", *COSTS, "Health perplexity")
     for name, model in models.items():
         row(name, *_our_speed(bench, model), scores[name])
     for name, file in files.items():
         row(name, *_their_speed(bench, file), scores[name])
 
 
-def _speed_alone(bench, dense, key):
-    """Which weights are kept does not change the speed, so they are chosen by magnitude and rounded plainly."""
+def large(bench):
+    """A random Llama of 1.2 billion parameters, for speed alone. Which weights are kept does not change that."""
+    dense, key = random_model(bench.work, "1B"), "random_1B"
     sparse, _ = bench.prune("magnitude", model=dense)
     models = {f"50%, {bits} bits": _export(bench, sparse, f"{key}_{bits}", f"--bits={bits}") for bits in (16, 8)}
     file = _export(bench, dense, f"{key}_Q8_0", "--format=gguf", "--bits=8") / "model.gguf"
-    header(key, "MB", "Peak MiB", "Prefill, tokens/s", "Decoding, tokens/s")
+    header(key, *COSTS)
     for name, model in {"dense, in transformers": dense, **models}.items():
         row(name, *_our_speed(bench, model))
     row("dense, llama.cpp Q8_0", *_their_speed(bench, file))
-
-
-def large(bench):
-    """A random Llama of 1.07 billion parameters, for speed alone."""
-    dense = bench.work / "random"
-    if not dense.exists():
-        shape = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
-        config = AutoConfig.from_pretrained(SMALL, **shape, num_key_value_heads=8, head_dim=64)
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(dense)
-        AutoTokenizer.from_pretrained(SMALL).save_pretrained(dense)
-    _speed_alone(bench, dense, "random")
-
-
-def speed(bench):
-    _speed_alone(bench, MEDIUM, "SmolLM2-360M")
 
 
 def small(bench):
@@ -139,4 +147,4 @@ def width(bench):
 
 
 if __name__ == "__main__":
-    Bench(__doc__, {part.__name__: part for part in (real, speed, large, small, width)}).main()
+    Bench(__doc__, {part.__name__: part for part in (real, large, small, width)}).main()

@@ -13,7 +13,7 @@ from sparsexpert.tensorfiles import tensor_file
 WORDS = " ".join(text for _, text in sorted(topics.items())).split()
 #: Width, MLP channels, heads, key heads, blocks, vocabulary, and whether the head is tied.
 SHAPES = {
-    "tiny": (128, 384, 4, 2, 2, 1024, True),
+    "tiny": (256, 768, 4, 2, 2, 1024, True),
     "narrow": (1024, 2816, 16, 16, 232, 32000, True),
     "1B": (2048, 8192, 32, 8, 16, 128256, True),
     "3B": (3072, 8192, 24, 8, 28, 128256, True),
@@ -31,14 +31,16 @@ def _tokenizer():
         vocab_size=1024, special_tokens=["</s>"], initial_alphabet=alphabet, show_progress=False
     )
     core.train_from_iterator([" ".join(WORDS)], trainer)
-    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}{{ 'assistant: ' * add_generation_prompt }}"
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    template += "{% if add_generation_prompt %}assistant: {% endif %}"
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", chat_template=template)
 
 
-def random_model(work, shape, blocks=None, weights=True):
+def random_model(work, shape, blocks=None, vocabulary=None, weights=True):
     """Return the model's folder, which is written a tensor at a time unless it is there."""
-    width, channels, heads, key_heads, depth, vocabulary, tied = SHAPES[shape]
-    folder = work / f"random-{shape}-{blocks or depth}{'' if weights else '-outline'}"
+    width, channels, heads, key_heads, depth, tokens, tied = SHAPES[shape]
+    vocabulary = vocabulary or tokens
+    folder = work / f"random-{shape}-{blocks or depth}-{vocabulary}{'' if weights else '-outline'}"
     if (folder / "config.json").exists():
         return folder
     config = LlamaConfig(

@@ -65,7 +65,7 @@ class Footprint:
 
     def solving(self, needs: Need, tokens: int, solves: bool = True) -> Parts:
         """Return the memory that pruning takes beside the weights, or only gathering the statistics for it."""
-        block, own, tracks = self._block, tokens // team.size(), Need.DRIFT in needs and solves
+        block, own, tracks = self._block, tokens // team.size(), bool(Need.DRIFT in needs and solves and tokens)
         largest, squares = max(m.weight.numel() for m in block.matrices), [g.channels**2 for g in block.groups]
         work = largest * (5 + 8 * (Need.SENSITIVITY in needs)) * solves
         if Need.GRAM in needs:

@@ -15,7 +15,6 @@ from sparsexpert.data.sources import as_sources
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.evaluation.perplexity import fingerprint
 from sparsexpert.methods import METHODS
-from sparsexpert.methods.base import Need
 from sparsexpert.models.hardware import choose_device, choose_dtype
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.zeros import Zeros
@@ -199,7 +198,7 @@ def build(
     chosen_matrices(outline, settings)
     replaces, method = check_destination(folder, settings, source, [opened.path]), METHODS[opened.index.method]
     sizes, pattern = Footprint(outline, device, dtype, 0), settings.sparsity or HALF
-    memory = added(sizes.solving(method.needs & ~Need.DRIFT, 0), {WEIGHTS: sizes.paged})
+    memory = added(sizes.solving(method.needs, 0), {WEIGHTS: sizes.paged})
     disk = (1 + pattern.width) * sizes.blocks + outline.model.num_parameters() * narrow.itemsize + 2**25
     settle_plan(settings, folder, device, memory, {"make room": disk}, True)
     network = source.load(device, dtype, paged=True)

@@ -1,0 +1,130 @@
+"""Memory at real sizes, the cost of one block, and estimates for larger models from it. The models are random."""
+
+import json
+import shutil
+import subprocess
+import time
+from collections import Counter
+from unittest.mock import patch
+
+import torch
+from harness import SPARSEXPERT, Bench, header, row
+from shapes import SHAPES, random_model, random_rows
+
+import sparsexpert
+from sparsexpert.methods import METHODS, refit
+from sparsexpert.models.loading import ModelSource
+from sparsexpert.pruning.footprint import Footprint
+from sparsexpert.pruning.solver import Solver
+from sparsexpert.pruning.summed import statistics_bytes
+
+MEASURED_ON, TOKENS = "3B", 8192
+#: The estimates are for the papers' calibration set, and for training on a million tokens for three epochs.
+WINDOW, CALIBRATION, TRAINED = 2048, 128 * 2048, 3 * 10**6
+
+
+def _peaks(bench, runs):
+    header("Model", "Blocks", "Checkpoint, MiB", "Tokens", "Peak MiB", "`--dry-run` said", "Seconds")
+    for shape, blocks, tokens in runs:
+        model = random_model(bench.work, shape, blocks)
+        command = [*SPARSEXPERT, "prune", model, "--data", random_rows(bench.work, 400), "--calib-tokens", tokens]
+        command += ["--no-eval", "--out"]
+        dry = subprocess.check_output(list(map(str, [*command, bench.work / "none", "--dry-run", "--json"])))
+        out, cost = bench.run(f"peak_{shape}_{blocks}_{tokens}", command)
+        shutil.rmtree(out, ignore_errors=True)
+        sizes = (
+            (model / "model.safetensors").stat().st_size >> 20,
+            tokens,
+            cost["peak_mib"],
+            json.loads(dry)["memory"] >> 20,
+        )
+        row(shape, blocks, *(f"{size:,}" for size in sizes), round(cost["seconds"]))
+
+
+def depth(bench):
+    _peaks(bench, [("narrow", 4, 2048), ("narrow", 16, 2048)])
+
+
+def width(bench):
+    _peaks(bench, [("3B", 2, 512)])
+
+
+def large(bench):
+    _peaks(bench, [("narrow", SHAPES["narrow"][4], 256)])
+
+
+def _block_costs(bench):
+    """Return one block's seconds: for its solves, and for each token of calibration, of a store and of training."""
+    model, text, spent = random_model(bench.work, MEASURED_ON, 1, 1024), random_rows(bench.work, 400), Counter()
+
+    def timed(name, work):
+        def run(*arguments, **options):
+            started = time.perf_counter()
+            result = work(*arguments, **options)
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            spent[name] += time.perf_counter() - started
+            return result
+
+        return run
+
+    out, options = bench.work / "block", {"no_eval": True, "overwrite": True, "calib_tokens": TOKENS, "seq_len": WINDOW}
+    with (
+        patch.object(Solver, "_solve", timed("solve", Solver._solve)),
+        patch.object(refit, "removal_costs", timed("solve", refit.removal_costs)),
+    ):
+        timed("prune", sparsexpert.prune)(model, text, out, **options)
+    timed("train", sparsexpert.adapt)(model, text, out, recipe="dense", epochs=1, train_tokens=TOKENS, **options)
+    shutil.rmtree(bench.work / "block-store", ignore_errors=True)
+    timed("add", sparsexpert.domains.add)(bench.work / "block-store", "d", text, model=model, calib_tokens=TOKENS)
+    spent["prune"] -= spent["solve"]
+    return {name: seconds / (1 if name == "solve" else TOKENS) for name, seconds in spent.items()}
+
+
+def _operations(outline):
+    """Return what solves grow with (the products of one step), and what a token does (the weights), in one block."""
+    shapes = [matrix.weight.shape for matrix in outline.blocks[0].matrices]
+    return sum(rows * columns * (rows + columns) for rows, columns in shapes), sum(r * c for r, c in shapes)
+
+
+def estimates(bench):
+    """Memory and disk are those of --dry-run on a GPU. Times are scaled from one block on this machine."""
+    costs, needs = bench.once("block_costs", lambda: _block_costs(bench)), METHODS["refit"].needs
+    header(f"One block of the {MEASURED_ON} shape", "Solves, s", "prune, ms a token", "domains add", "Training")
+    row("", round(costs["solve"]), *(1000 * costs[name] for name in ("prune", "add", "train")))
+    outlines = {shape: ModelSource(random_model(bench.work, shape, weights=False)).outline() for shape in SHAPES}
+    print()
+    header("Model", "Command", "Memory, GB", "Disk, GB", "Hours")
+    for shape in ("7B", "13B", "70B"):
+        outline = outlines[shape]
+        sizes, pairs = (
+            Footprint(outline, torch.device("cuda"), torch.bfloat16, WINDOW),
+            (outline, outlines[MEASURED_ON]),
+        )
+        solves, tokens = (len(outline.blocks) * a / b / 3600 for a, b in zip(*map(_operations, pairs), strict=True))
+        solving, pruning = solves * costs["solve"], tokens * CALIBRATION * costs["prune"]
+        work, written = sum(sizes.solving(needs, CALIBRATION).values()), sizes.blocks + sizes.whole
+        disk = sum(sizes.shelving(needs, CALIBRATION, False, written).values())
+        store = statistics_bytes(outline, METHODS["refit"])
+        for command, memory, room, hours in [
+            ("prune", sizes.paged + work, disk, solving + pruning),
+            (
+                "adapt",
+                sizes.whole + max(work, sum(sizes.training(8).values())),
+                disk,
+                solving + pruning + tokens * TRAINED * costs["train"],
+            ),
+            (
+                "domains add",
+                sizes.paged + sum(sizes.solving(needs, CALIBRATION, solves=False).values()),
+                sum(sizes.shelving(needs, CALIBRATION, False, store).values()),
+                tokens * CALIBRATION * costs["add"],
+            ),
+            ("domains build", sizes.paged + sum(sizes.solving(needs, 0).values()), written, solving),
+        ]:
+            kept = f" ({store / 1e9:.0f} stay)" * (command == "domains add")
+            row(shape, f"`{command}`", round(memory / 1e9), f"{room / 1e9:.0f}{kept}", f"{hours:,.1f}")
+
+
+if __name__ == "__main__":
+    Bench(__doc__, {part.__name__: part for part in (depth, width, estimates, large)}, needs_data=False).main()
