@@ -12,11 +12,13 @@ from harness import SPARSEXPERT, Bench, header, row
 from shapes import SHAPES, random_model, random_rows
 
 import sparsexpert
+from sparsexpert.config import AdaptSettings, PruneSettings, Selecting
 from sparsexpert.methods import METHODS, refit
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.pruning.footprint import Footprint
 from sparsexpert.pruning.solver import Solver
 from sparsexpert.pruning.summed import statistics_bytes
+from sparsexpert.workflows import sizing
 
 MEASURED_ON, TOKENS = "3B", 8192
 #: The estimates are for the papers' calibration set, and for training on a million tokens for three epochs.
@@ -89,7 +91,8 @@ def _operations(outline):
 
 def estimates(bench):
     """Memory and disk are those of --dry-run on a GPU. Times are scaled from one block on this machine."""
-    costs, needs = bench.once("block_costs", lambda: _block_costs(bench)), METHODS["refit"].needs
+    costs, method = bench.once("block_costs", lambda: _block_costs(bench)), METHODS["refit"]
+    adapting = AdaptSettings(method="refit")
     header(f"One block of the {MEASURED_ON} shape", "Solves, s", "prune, ms a token", "domains add", "Training")
     row("", round(costs["solve"]), *(1000 * costs[name] for name in ("prune", "add", "train")))
     outlines = {shape: ModelSource(random_model(bench.work, shape, weights=False)).outline() for shape in SHAPES}
@@ -103,27 +106,16 @@ def estimates(bench):
         )
         solves, tokens = (len(outline.blocks) * a / b / 3600 for a, b in zip(*map(_operations, pairs), strict=True))
         solving, pruning = solves * costs["solve"], tokens * CALIBRATION * costs["prune"]
-        work, written = sum(sizes.solving(needs, CALIBRATION).values()), sizes.blocks + sizes.whole
-        disk = sum(sizes.shelving(needs, CALIBRATION, False, written).values())
-        store = statistics_bytes(outline, METHODS["refit"])
-        for command, memory, room, hours in [
-            ("prune", sizes.paged + work, disk, solving + pruning),
-            (
-                "adapt",
-                sizes.whole + max(work, sum(sizes.training(8).values())),
-                disk,
-                solving + pruning + tokens * TRAINED * costs["train"],
-            ),
-            (
-                "domains add",
-                sizes.paged + sum(sizes.solving(needs, CALIBRATION, solves=False).values()),
-                sum(sizes.shelving(needs, CALIBRATION, False, store).values()),
-                tokens * CALIBRATION * costs["add"],
-            ),
-            ("domains build", sizes.paged + sum(sizes.solving(needs, 0).values()), written, solving),
+        training, store = tokens * TRAINED * costs["train"], statistics_bytes(outline, method)
+        for command, demand, hours in [
+            ("prune", sizing.for_prune(sizes, PruneSettings(stream=True), CALIBRATION, 2), solving + pruning),
+            ("adapt", sizing.for_adapt(sizes, adapting, CALIBRATION, 2), solving + pruning + training),
+            ("domains add", sizing.for_add(sizes, method, CALIBRATION), tokens * CALIBRATION * costs["add"]),
+            ("domains build", sizing.for_build(sizes, method, Selecting(), 2), solving),
         ]:
+            memory, disk = (round(sum(parts.values()) / 1e9) for parts in (demand.memory, demand.disk))
             kept = f" ({store / 1e9:.0f} stay)" * (command == "domains add")
-            row(shape, f"`{command}`", round(memory / 1e9), f"{room / 1e9:.0f}{kept}", f"{hours:,.1f}")
+            row(shape, f"`{command}`", memory, f"{disk}{kept}", f"{hours:,.1f}")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.paging import Pager
 from sparsexpert.pruning.pruner import prune_network
 from sparsexpert.storage import expert
-from sparsexpert.workflows import planning
+from sparsexpert.workflows import planning, sizing
 
 EVERY_FAMILY = tiny.CONFIGS | tiny.MIXTURES
 IDS = tiny.examples()[0].ids[None]
@@ -108,7 +108,7 @@ def test_a_model_that_does_not_fit_is_streamed_unasked_and_scores_the_same(base,
     whole = sparsexpert.prune(base, notes, tmp_path / "whole", seq_len=32)
     task = {"data": [{"prompt": "the dose", "completion": "of"}], "task": "generation", "max_new_tokens": 3}
     scored = sparsexpert.eval(whole.out, **task)
-    monkeypatch.setattr(planning, "_COMFORTABLE", 0)
+    monkeypatch.setattr(sizing, "_COMFORTABLE", 0)
     streamed = sparsexpert.prune(base, notes, tmp_path / "streamed", seq_len=32)
     assert (whole.out / "model.safetensors").read_bytes() == (streamed.out / "model.safetensors").read_bytes()
     assert whole.comparison.loss == streamed.comparison.loss and whole.samples and not streamed.samples

@@ -16,7 +16,7 @@ from sparsexpert.pruning.walk import MOST_REMEMBERED, remembered_bytes
 
 #: Bytes, each under what to do if they are too many.
 Parts = dict[str, int]
-TOKENS, WINDOW = "lower --calib-tokens", "lower --seq-len"
+TOKENS, WINDOW, ROOM = "lower --calib-tokens", "lower --seq-len", "make room"
 SOLVER, WEIGHTS = "use --method wanda", "use a smaller model, or --dtype bfloat16 if it was float32"
 
 
@@ -89,7 +89,7 @@ class Footprint:
     def shelving(self, needs: Need, tokens: int, patterned: bool, later: int) -> Parts:
         """Return the disk that a run takes, if it writes `later` bytes once the spilled inputs have gone."""
         if Need.SENSITIVITY not in needs:
-            return {"make room": later}
+            return {ROOM: later}
         stream = self._stream(tokens if patterned else max(tokens * SHARE, min(tokens, 4096)))
         spilled, kept = stream * (len(self.outline.blocks) + 2), sum(map(_sensitivities, self.outline.blocks))
-        return {"make room": kept + later, f"make room or {TOKENS}": max(0, spilled - kept - later)}
+        return {ROOM: kept + later, TOKENS: max(0, spilled - kept - later)}

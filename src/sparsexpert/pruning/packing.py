@@ -26,6 +26,10 @@ _VOCABULARY_BITS = 8
 _OUTSIDE = "outside"
 
 
+def packing_needs(bits: int, has_data: bool) -> Need:
+    return Need.NOTHING if not has_data else Need.GRAM if bits == 8 else Need.GRAM | Need.DRIFT
+
+
 def _entry(state: Mapping[str, Tensor], matrices: dict[str, Packed], notes: list[str]) -> tuple[Tensors, Any]:
     """Return what goes on the shelf for some parameters, of which `matrices` are packed."""
     others = {name: value for name, value in state.items() if name.removesuffix(".weight") not in matrices}
@@ -90,7 +94,7 @@ def pack_network(network: Network, bits: int, examples: Sequence[Example], shelf
 
     if not shelf.has(_OUTSIDE):
         shelf.put(_OUTSIDE, *_outside_blocks(network, max(bits, _VOCABULARY_BITS)))
-    needs = Need.NOTHING if not examples else Need.GRAM if bits == 8 else Need.GRAM | Need.DRIFT
+    needs = packing_needs(bits, bool(examples))
     record(network, examples, needs, "Quantising" if examples else "Packing", shelf, work, restore, bits == 8)
     values = {name: shelf.value(name) for name in (_OUTSIDE, *(block.name for block in network.blocks))}
     parts = Parts(

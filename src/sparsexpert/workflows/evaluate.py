@@ -29,7 +29,8 @@ from sparsexpert.storage.atomic import write_file
 from sparsexpert.storage.expert import read_manifest
 from sparsexpert.storage.journal import resumable
 from sparsexpert.workflows.material import find_data
-from sparsexpert.workflows.planning import check_lines_file, fits, terms_of
+from sparsexpert.workflows.planning import check_lines_file, terms_of
+from sparsexpert.workflows.sizing import fits_whole
 
 #: Beside a task, perplexity is a side figure, and gets no more than this share of the rows.
 _PERPLEXITY_SHARE = 0.1
@@ -86,7 +87,7 @@ def eval(
 
     def run(source: ModelSource, text: list[Example], shelf: Shelf) -> tuple[Score, list[TaskScore]]:
         sizes = Footprint(source.outline(), device, dtype, window)
-        network, found = source.load(device, dtype, not fits(sizes.whole + sizes.one_pass, device)), []
+        network, found = source.load(device, dtype, not fits_whole(sizes, sizes.one_pass)), []
 
         def answer(task: Task) -> tuple[dict[str, Any], list[str], int]:
             encoder = Encoder(source.tokenizer, window)

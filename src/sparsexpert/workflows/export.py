@@ -17,14 +17,13 @@ from sparsexpert.errors import SparsexpertError
 from sparsexpert.evaluation.perplexity import fingerprint, perplexity, protocol_of
 from sparsexpert.formats import gguf, ollama
 from sparsexpert.formats.packed import write_packed
-from sparsexpert.methods.base import Need
 from sparsexpert.models.families import refuse_mixture
 from sparsexpert.models.hardware import choose_device, choose_dtype
 from sparsexpert.models.loading import ModelSource, token_ids
 from sparsexpert.models.structure import Network
 from sparsexpert.models.zeros import Zeros, sparsity
 from sparsexpert.patterns import SPARSE_FROM
-from sparsexpert.pruning.footprint import SOLVER, WEIGHTS, Footprint
+from sparsexpert.pruning.footprint import Footprint
 from sparsexpert.pruning.packing import pack_network
 from sparsexpert.pruning.pruner import calibration_budget
 from sparsexpert.results import Comparison, ExportResult, Score
@@ -33,8 +32,9 @@ from sparsexpert.storage.atomic import staged
 from sparsexpert.storage.expert import read_manifest, save_companions, save_model
 from sparsexpert.storage.journal import resumable
 from sparsexpert.workflows.material import Given, prepare
-from sparsexpert.workflows.planning import added, largest, planned, settle_plan, terms_of
+from sparsexpert.workflows.planning import planned, settle_plan, terms_of
 from sparsexpert.workflows.publishing import check_destination, describe_export
+from sparsexpert.workflows.sizing import for_export
 
 _CPU = torch.device("cpu")
 
@@ -99,17 +99,6 @@ def _for_llama_cpp(job: _Export) -> list[str]:
 FORMATS: dict[str, Callable[[_Export], list[str]]] = {"packed": _packed, "hf": _ordinary, "gguf": _for_llama_cpp}
 
 
-def _plan(settings: ExportSettings, out: Path, sizes: Footprint, examples: list[Example]) -> None:
-    model, bits = sizes.outline.model, settings.bits or 16
-    needs = Need.NOTHING if not examples else Need.GRAM if bits == 8 else Need.GRAM | Need.DRIFT
-    solving = {
-        WEIGHTS if cure == SOLVER else cure: n for cure, n in sizes.solving(needs, count_tokens(examples)).items()
-    }
-    memory = added(largest(solving, {WEIGHTS: 6 * model.get_input_embeddings().weight.numel()}), {WEIGHTS: sizes.paged})
-    width = {"hf": sizes.dtype.itemsize, "gguf": (bits + 1) / 8, "packed": (bits + 1) / 4}[settings.format]
-    settle_plan(settings, out, sizes.device, memory, {"make room": round(model.num_parameters() * width) + 2**25}, True)
-
-
 @planned
 def export(
     model: Any,
@@ -141,7 +130,8 @@ def export(
         dtype, examples = choose_dtype(settings.dtype, device), material.calibration
     else:
         device, dtype = _CPU, getattr(torch, settings.dtype) if settings.dtype else source.stored_dtype
-    _plan(settings, folder, Footprint(outline, device, dtype, max(map(len, examples), default=0)), examples)
+    sizes = Footprint(outline, device, dtype, max(map(len, examples), default=0))
+    settle_plan(settings, folder, device, for_export(sizes, settings, count_tokens(examples)))
     network, held = source.load(device, dtype, paged=True), material.reporting if material else []
     zeros, comparison = Zeros.of(network), None
     with (

@@ -9,18 +9,16 @@ from typing import Any, Generic, TypeVar
 
 from sparsexpert import progress, team
 from sparsexpert.batches import Example, count_tokens
-from sparsexpert.config import HALF, AdaptSettings, PruneSettings
+from sparsexpert.config import AdaptSettings, PruneSettings
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.evaluation.answers import Sampler
 from sparsexpert.evaluation.perplexity import fingerprint, perplexity, protocol_of
-from sparsexpert.methods import METHODS
-from sparsexpert.methods.base import Need
 from sparsexpert.models.hardware import choose_device, choose_dtype
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.structure import Network
 from sparsexpert.models.zeros import Zeros, sparsity
 from sparsexpert.patterns import Pattern
-from sparsexpert.pruning.footprint import WEIGHTS, WINDOW, Footprint
+from sparsexpert.pruning.footprint import Footprint
 from sparsexpert.pruning.pruner import calibration_budget
 from sparsexpert.pruning.solver import chosen_matrices
 from sparsexpert.results import Comparison, ExpertResult, Score, Trial
@@ -30,9 +28,10 @@ from sparsexpert.storage.atomic import staged
 from sparsexpert.storage.expert import save_model
 from sparsexpert.storage.journal import resumable
 from sparsexpert.workflows.material import GENERAL_SCORE_TOKENS, find_data, general_text, prepare, with_general_text
-from sparsexpert.workflows.planning import added, fits, largest, settle_plan, terms_of
+from sparsexpert.workflows.planning import settle_plan, terms_of
 from sparsexpert.workflows.publishing import check_destination, describe, manifest_of, saved_dtype, write_run
 from sparsexpert.workflows.search import search
+from sparsexpert.workflows.sizing import for_adapt, for_prune
 
 S = TypeVar("S", bound=PruneSettings)
 _STREAMED = "The model was read a block at a time, so it wrote no samples and has no score on general text."
@@ -71,8 +70,14 @@ class Run(Generic[S]):
         self.material = prepare(source, given, settings, train_tokens)
         resolved = {"seq_len": self.material.encoder.window, "device": self.device.type}
         self.settings = settings.model_copy(update=resolved | {"dtype": str(self.dtype).removeprefix("torch.")})
-        #: Not even scoring or training holds the whole model. Pruning without training never does.
-        self.streams = self._plan(outline)
+        sizes = Footprint(outline, self.device, self.dtype, max(map(len, self.material.training)))
+        tokens = round(count_tokens(self.material.calibration) / (1 - settings.keep_general))
+        if isinstance(settings, AdaptSettings):
+            demand = for_adapt(sizes, settings, tokens, self._saved_dtype.itemsize)
+        else:
+            demand = for_prune(sizes, settings, tokens, self._saved_dtype.itemsize)
+        settle_plan(settings, self.out, self.device, demand)
+        self.streams = demand.streams
 
         self._spare: Network | None = None
         self.zeros = Zeros.of(self.base())
@@ -83,35 +88,6 @@ class Run(Generic[S]):
         self._outputs: dict[str, list[str]] = {}
         self._general: list[Example] = []
         self._choosing_reference = 0.0
-
-    def _plan(self, outline: Network) -> bool:
-        settings, material = self.settings, self.material
-        sizes = Footprint(outline, self.device, self.dtype, max(map(len, material.training)))
-        needs = METHODS[settings.method].needs if settings.method else Need.NOTHING
-        tokens = round(count_tokens(material.calibration) / (1 - settings.keep_general))
-        solving, pattern = sizes.solving(needs, tokens), settings.sparsity or HALF
-        copies = 1 + pattern.width + settings.searches
-        if isinstance(settings, AdaptSettings):
-            work = largest(solving, sizes.training(settings.rank))
-            shardable = team.size() > 1 and settings.recipe != "efficientxpert"
-            if settings.stream and not shardable:
-                raise SparsexpertError(
-                    "`adapt --stream` shards the model among devices; start it with torchrun, and with a recipe "
-                    "other than efficientxpert."
-                )
-            streams = shardable and (settings.stream or not fits(sizes.whole + sum(work.values()), self.device))
-            held = sizes.paged + sizes.blocks // team.size() if streams else sizes.whole
-            memory = added(work, {"share it among more devices with torchrun, or use a smaller model": held})
-            copies += 2 * streams - (settings.recipe in ("dense", "efficientxpert"))
-        else:
-            writes = bool(material.reporting or settings.keep_general)
-            streams = settings.stream or not writes or not fits(sizes.whole + sizes.one_pass, self.device)
-            scoring = {} if streams else {WEIGHTS: sizes.whole, WINDOW: sizes.one_pass}
-            memory = largest(added(solving, {WEIGHTS: sizes.paged}), scoring)
-        later = copies * sizes.blocks + outline.model.num_parameters() * self._saved_dtype.itemsize + 2**25
-        disk = sizes.shelving(needs, tokens, bool(pattern.group), later)
-        settle_plan(settings, self.out, self.device, memory, disk, streams)
-        return streams
 
     def base(self) -> Network:
         """Return the unchanged base model, to look at."""

@@ -1,4 +1,4 @@
-"""What every long command does first: join the team, work out what it needs, and refuse if that is not there."""
+"""What every long command does first: refuse what cannot fit, or end a dry run, and fix the terms of resuming."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -16,10 +16,9 @@ from sparsexpert.pruning.footprint import Parts
 from sparsexpert.results import Plan
 from sparsexpert.storage.atomic import check_file, check_space, free_space
 from sparsexpert.storage.journal import check_journal, journal_bytes
+from sparsexpert.workflows.sizing import Demand
 
 R = TypeVar("R", covariant=True)
-#: A model is held whole only if that leaves the rest of the free memory.
-_COMFORTABLE = 0.8
 #: Options that change nothing in the result.
 INCIDENTAL = {"overwrite", "resume", "dry_run", "stream", "data_dir"}
 
@@ -48,42 +47,30 @@ def planned(verb: Callable[..., R]) -> Verb[R]:
     return run
 
 
-def added(*parts: Parts) -> Parts:
-    return {cure: sum(part.get(cure, 0) for part in parts) for some in parts for cure in some}
-
-
-def largest(*phases: Parts) -> Parts:
-    return max(phases, key=lambda parts: sum(parts.values()))
-
-
-def fits(size: int, device: torch.device) -> bool:
-    return team.leading(lambda: size < _COMFORTABLE * free_memory(device))
-
-
 def _cure(parts: Parts, excess: int) -> str:
     """Name the largest part that could make up the excess, and a setting sooner than the model."""
     return max(parts, key=lambda cure: (parts[cure] > excess and cure.startswith("lower"), parts[cure]))
 
 
-def settle_plan(settings: Planning, out: Path, device: torch.device, memory: Parts, disk: Parts, streams: bool) -> None:
+def settle_plan(settings: Planning, out: Path, device: torch.device, demand: Demand) -> None:
     """Refuse a run that cannot fit. A dry run ends here, with its plan."""
 
     def look() -> Plan:
-        needed, free, written = sum(memory.values()), free_memory(device), sum(disk.values()) - journal_bytes(out)
+        needed, free = sum(demand.memory.values()), free_memory(device)
+        written, refusal = max(0, sum(demand.disk.values()) - journal_bytes(out)), None
         if device.type != "cuda":
             held = psutil.Process().memory_info().rss
             needed, free = needed + held, free + held + psutil.swap_memory().free
-        refusal = None
         try:
             if needed > free:
                 raise SparsexpertError(
                     f"This run needs about {needed / 1e9:,.1f} GB of memory, and {device} has {free / 1e9:,.1f} GB "
-                    f"free; {_cure(memory, needed - free)}."
+                    f"free; {_cure(demand.memory, needed - free)}."
                 )
-            check_space(out, written, max(disk, key=lambda cure: len(cure) * bool(disk[cure])))
+            check_space(out, written, " or ".join(cure for cure, size in demand.disk.items() if size))
         except SparsexpertError as error:
             refusal = str(error)
-        return Plan(str(device), streams, needed, free, max(written, 0), free_space(out), refusal)
+        return Plan(str(device), demand.streams, needed, free, written, free_space(out), refusal)
 
     plan = team.leading(look)
     if settings.dry_run:

@@ -18,7 +18,7 @@ from sparsexpert.methods import METHODS
 from sparsexpert.models.hardware import choose_device, choose_dtype
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.zeros import Zeros
-from sparsexpert.pruning.footprint import WEIGHTS, Footprint
+from sparsexpert.pruning.footprint import Footprint
 from sparsexpert.pruning.pruner import calibration_budget
 from sparsexpert.pruning.solver import chosen_matrices, refuse_fewer_zeros
 from sparsexpert.pruning.summed import gather_domain, prune_from_statistics, statistics_bytes
@@ -29,8 +29,9 @@ from sparsexpert.storage.expert import save_model
 from sparsexpert.storage.journal import check_journal, close_journal, resumable
 from sparsexpert.storage.store import INDEX, Index, Store, is_store
 from sparsexpert.workflows.material import Given, prepare
-from sparsexpert.workflows.planning import added, planned, settle_plan, terms_of
+from sparsexpert.workflows.planning import planned, settle_plan, terms_of
 from sparsexpert.workflows.publishing import check_destination, describe, manifest_of, saved_dtype
+from sparsexpert.workflows.sizing import for_add, for_build
 
 
 def new_index(source: ModelSource, method: str, sum_only: bool = False) -> Index:
@@ -129,8 +130,7 @@ def add(
     examples, size = material.calibration, statistics_bytes(outline, method)
     domain = Domain(name, count_tokens(examples), material.encoder.window, material.sources)
     sizes = Footprint(outline, device, dtype, max(map(len, examples)))
-    memory = added(sizes.solving(method.needs, domain.tokens, solves=False), {WEIGHTS: sizes.paged})
-    settle_plan(settings, path, device, memory, sizes.shelving(method.needs, domain.tokens, False, size), True)
+    settle_plan(settings, path, device, for_add(sizes, method, domain.tokens))
     progress.note(
         f"Writing {size / 1e6:,.1f} MB of statistics"
         + (" in place of the old sum." if index.sum_only and index.domains else ".")
@@ -197,10 +197,8 @@ def build(
     outline, narrow = source.outline(), saved_dtype(source, settings.dtype, dtype)
     chosen_matrices(outline, settings)
     replaces, method = check_destination(folder, settings, source, [opened.path]), METHODS[opened.index.method]
-    sizes, pattern = Footprint(outline, device, dtype, 0), settings.sparsity or HALF
-    memory = added(sizes.solving(method.needs, 0), {WEIGHTS: sizes.paged})
-    disk = (1 + pattern.width) * sizes.blocks + outline.model.num_parameters() * narrow.itemsize + 2**25
-    settle_plan(settings, folder, device, memory, {"make room": disk}, True)
+    demand = for_build(Footprint(outline, device, dtype, 0), method, settings, narrow.itemsize)
+    settle_plan(settings, folder, device, demand)
     network = source.load(device, dtype, paged=True)
     refuse_fewer_zeros(network, Zeros.of(network), settings)
     used = weights or dict.fromkeys(opened.names, 1.0)
@@ -211,7 +209,7 @@ def build(
     def publish() -> float:
         with staged(folder, replaces) as stage:
             save_model(stage, network, source, narrow)
-            resolved = {"method": opened.index.method, "domain": used, "sparsity": str(pattern)}
+            resolved = {"method": opened.index.method, "domain": used, "sparsity": str(settings.sparsity or HALF)}
             manifest = manifest_of(Zeros.of(network), source, "domains build", settings, data, None, **resolved)
             describe(stage, manifest, source)
         return manifest.sparsity
