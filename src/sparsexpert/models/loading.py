@@ -201,7 +201,7 @@ class ModelSource:
         outline = self.outline()
         if self._live is not None:
             found = in_memory(dict(self._live.named_parameters()))
-        elif self.is_packed:
+        elif self.folder and self.is_packed:
             found = unpacking(outline, read_packed(self.folder))
         else:
             found = in_files(self.weight_files(), self.name)
