@@ -11,6 +11,7 @@ import sparsexpert
 from sparsexpert import SparsexpertError
 from sparsexpert.cli import main
 from sparsexpert.kernels.bitmap import Packed
+from sparsexpert.models.writing import continue_prompts
 from sparsexpert.runtime import fused
 
 PROMPT = tiny.examples((12,))[0].ids[None]
@@ -137,3 +138,13 @@ def test_speed_times_the_dense_model_too(talker, capsys):
         dense["model"] == "dense, in transformers" and ours["bytes"] == (talker / "packed.safetensors").stat().st_size
     )
     assert min(one[kind] for one in (dense, ours) for kind in ("prefill", "decoding")) > 0
+
+
+def test_generating_never_multiplies_the_head_row_by_row():
+    model = tiny.model()
+    with torch.profiler.profile(record_shapes=True) as profile:
+        continue_prompts(model, [[5, 6, 7], [8, 9, 10]], 2, [0])
+    with_head = {
+        event.name for event in profile.events() if [32, tiny.VOCABULARY] in (s[-2:] for s in event.input_shapes)
+    }
+    assert "aten::mm" in with_head and "aten::bmm" not in with_head and not model.lm_head.weight.requires_grad

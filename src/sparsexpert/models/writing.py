@@ -78,10 +78,16 @@ def decoding(
     model.generation_config = GenerationConfig(
         max_new_tokens=tokens, repetition_penalty=penalty, use_cache=True, **drawing, **ending
     )
+    # Given the prompt's last position, torch copies a frozen head once for each row; a trainable one it does not.
+    frozen = [parameter for parameter in model.get_output_embeddings().parameters() if not parameter.requires_grad]
     try:
+        for parameter in frozen:
+            parameter.requires_grad_(True)
         yield ends
     finally:
         model.generation_config = own
+        for parameter in frozen:
+            parameter.requires_grad_(False)
 
 
 def continue_prompts(

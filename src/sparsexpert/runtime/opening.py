@@ -60,4 +60,4 @@ def open_model(source: ModelSource, settings: Hardware, only_to_run: bool = True
 
         if has_kernels(network) and (converted := use_where_faster(network)):
             progress.note(f"{len(converted):,} matrices run faster in PyTorch's 2:4 kernels, and use them.")
-    return network.model
+    return network.model.requires_grad_(not only_to_run)
