@@ -12,6 +12,7 @@ import psutil
 import torch
 
 _SECONDS_BETWEEN_LOOKS = 0.02
+_LARGE = 2**23
 
 
 @dataclass
@@ -28,6 +29,15 @@ def release_memory() -> None:
     """Hand freed memory back to the system; glibc would keep most of it."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def tidy(size: int) -> Iterator[None]:
+    """Release memory around work on large tensors. Otherwise the peak depends on where earlier ones happened to lie."""
+    release = release_memory if size >= _LARGE else lambda: None
+    release()
+    yield
+    release()
 
 
 @contextmanager

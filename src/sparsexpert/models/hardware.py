@@ -9,6 +9,11 @@ import torch
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.statistics import product_dtype
 
+# torch keeps a compiled CPU product for each of the last 1,024 shapes. Examples of varying length never repeat theirs,
+# and the kept ones pin a gigabyte or more. These are read at the first product.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
+
 
 def choose_device(name: str | None) -> torch.device:
     if name is None:

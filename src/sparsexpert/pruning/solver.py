@@ -16,6 +16,7 @@ from sparsexpert.methods import refit
 from sparsexpert.methods.base import Method, Need, Problem
 from sparsexpert.methods.budgets import sample_importance, share_out
 from sparsexpert.methods.width import channels_kept, drop_channels
+from sparsexpert.models.cost import tidy
 from sparsexpert.models.downstream import downstream_factors
 from sparsexpert.models.structure import Block, Matrix, Network
 from sparsexpert.models.width import cut_channels
@@ -122,12 +123,13 @@ class Solver:
             self.patterns = uniform_patterns(matrices, pattern)
 
     def _solve(self, block: Block, matrix: Matrix, problem: Problem) -> None:
-        if not problem.pattern.width:
-            matrix.write(*self.method.solve(problem))
-        elif matrix is block.matrices[-1]:
-            matrix.write(*drop_channels(problem))
-        else:
-            matrix.write(refit.repaired(problem))
+        with tidy(problem.weight.nbytes):
+            if not problem.pattern.width:
+                matrix.write(*self.method.solve(problem))
+            elif matrix is block.matrices[-1]:
+                matrix.write(*drop_channels(problem))
+            else:
+                matrix.write(refit.repaired(problem))
 
     def _prune_block(self, block: Block, stages: Iterable[Stage], sensitivity: Tensors) -> Notes:
         """Each stage's matrices are dealt out among the team."""
