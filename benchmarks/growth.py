@@ -12,7 +12,19 @@ from shapes import random_model, random_rows
 import sparsexpert
 from sparsexpert.config import flag
 
-VERBS = ("adapt", "analyze", "compare", "domains", "evaluate", "export", "inspect", "preview", "prune", "running")
+VERBS = (
+    "adapt",
+    "analyze",
+    "compare",
+    "stores",
+    "study",
+    "evaluate",
+    "export",
+    "inspect",
+    "preview",
+    "prune",
+    "running",
+)
 
 
 def _cases(work):

@@ -15,8 +15,9 @@ from safetensors import safe_open
 from torch import Tensor
 
 from sparsexpert import team
+from sparsexpert.disk import flush
 from sparsexpert.errors import SparsexpertError, explained
-from sparsexpert.tensorfiles import flush, tensor_file
+from sparsexpert.tensorfiles import tensor_file
 
 T = TypeVar("T")
 Tensors = dict[str, Tensor]

@@ -1,7 +1,6 @@
-"""Writing safetensors files a tensor at a time, which the library cannot do, and getting files onto the disk."""
+"""Writing safetensors files a tensor at a time, which the library cannot do."""
 
 import json
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -50,14 +49,3 @@ def tensor_file(
 
         yield write
     assert not places, f"not written: {list(places)}"
-
-
-def flush(*paths: Path) -> None:
-    """Wait until files, and the entries of folders, are on the disk."""
-    for path in paths:
-        if path.is_file() or os.name == "posix":
-            descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)

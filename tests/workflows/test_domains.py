@@ -166,3 +166,14 @@ def test_adding_reads_no_earlier_domain(base, store, monkeypatch):
     fill(store, base, TOPICS[:2])
     monkeypatch.delattr(Store, "_read")
     assert len(fill(store, None, TOPICS[2:]).domains) == len(json.loads((store / INDEX).read_text())["parts"]) == 3
+
+
+def test_listing_and_removing_do_not_wait_for_torch(base, store):
+    fill(store, base, TOPICS[:2])
+    script = (
+        "import sys; sys.modules['torch'] = None; from sparsexpert.cli import main;"
+        "sys.exit(main(['domains', 'remove', sys.argv[1], 'law']) or main(['domains', 'list', sys.argv[1]]))"
+    )
+    assert (
+        subprocess.run([sys.executable, "-c", script, store]).returncode == 0 and len(domains.list(store).domains) == 1
+    )

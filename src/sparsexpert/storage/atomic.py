@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 from filelock import FileLock, Timeout
 
+from sparsexpert.disk import flush
 from sparsexpert.errors import SparsexpertError
-from sparsexpert.tensorfiles import flush
 
 LOCK = ".lock"
 

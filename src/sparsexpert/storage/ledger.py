@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from sparsexpert.disk import flush
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.storage.atomic import check_output, locked, replace_file, staged
 from sparsexpert.storage.journal import RESUMABLE, check_terms
-from sparsexpert.tensorfiles import flush
 
 LEDGER = "sparsexpert-study.json"
 FORMAT_VERSION = 1

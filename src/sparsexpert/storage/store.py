@@ -4,6 +4,8 @@ A change writes a new folder, then swaps the index in one step, then deletes wha
 at any moment leaves the old store or the new one.
 """
 
+from __future__ import annotations
+
 import hashlib
 import json
 import re
@@ -11,16 +13,18 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, Field
-from safetensors.torch import load, save
 
 from sparsexpert.config import MethodName
+from sparsexpert.disk import flush
 from sparsexpert.errors import SparsexpertError, first_line
 from sparsexpert.results import Domain, StoreResult
-from sparsexpert.shelf import Tensors
 from sparsexpert.storage.atomic import replace_file
-from sparsexpert.tensorfiles import flush
+
+if TYPE_CHECKING:
+    from sparsexpert.shelf import Tensors
 
 INDEX = "sparsexpert-store.json"
 FORMAT_VERSION = 1
@@ -69,7 +73,7 @@ class Store:
         self.path, self.index = path, index
 
     @classmethod
-    def open(cls, path: Path) -> "Store":
+    def open(cls, path: Path) -> Store:
         if not is_store(path):
             raise SparsexpertError(f"{path} is not a domain store; make one with `domains add` and --model.")
         try:
@@ -106,7 +110,7 @@ class Store:
     def _file(self, folder: str, block: int) -> Path:
         return self.path / folder / f"block-{block:03}.safetensors"
 
-    def _read(self, key: str, block: int) -> Tensors:
+    def _content(self, key: str, block: int) -> bytes:
         part = self.index.parts[key]
         file = self._file(part.folder, block)
         try:
@@ -116,12 +120,17 @@ class Store:
         if _checksum(content) != part.checksums[block]:
             cure = f", or remove the domain {key!r} and add it again" if key else ""
             raise SparsexpertError(f"{file} is damaged or missing; restore it from a copy{cure}.")
-        return load(content)
+        return content
+
+    def _read(self, key: str, block: int) -> Tensors:
+        from safetensors.torch import load  # listing and removing go without torch
+
+        return load(self._content(key, block))
 
     def verify(self) -> None:
         for key, part in self.index.parts.items():
             for block in range(len(part.checksums)):
-                self._read(key, block)
+                self._content(key, block)
 
     def reader(self, weights: Mapping[str, float] | None = None) -> Callable[[int], Tensors]:
         """Return a function from a block's number to the weighted mean of the domains' statistics.
@@ -142,6 +151,8 @@ class Store:
 
     def add(self, domain: Domain, blocks: Iterable[Tensors]) -> None:
         """Add a domain, given each block's statistics in order."""
+        from safetensors.torch import save
+
         key = _SUM if self.index.sum_only else domain.name
         part = Part(folder=f"statistics-{uuid.uuid4().hex}", checksums=[])
 

@@ -9,13 +9,13 @@ from pathlib import Path
 from safetensors.torch import load_model, save_model
 
 from sparsexpert.config import HALF
+from sparsexpert.disk import flush
 from sparsexpert.methods import METHODS
 from sparsexpert.models.cost import Cost, measured
 from sparsexpert.models.structure import Network
 from sparsexpert.pruning.pruner import Survey, survey
 from sparsexpert.shelf import Shelf
 from sparsexpert.storage.ledger import Ledger
-from sparsexpert.tensorfiles import flush
 from sparsexpert.training.recipes import Job, Prune, Step
 
 

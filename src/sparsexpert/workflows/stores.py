@@ -1,4 +1,4 @@
-"""`domains add`, `list`, `remove` and `build`."""
+"""`domains add` and `build`."""
 
 import math
 import re
@@ -139,22 +139,6 @@ def add(
     with resumable(path, terms | {"data": fingerprint(examples)}, settings.resume) as shelf:
         blocks = gather_domain(source.load(device, dtype, paged=True), method, examples, shelf)
         return team.leading(lambda: _commit(path, index, source, domain, blocks).summary(material.notes))
-
-
-def list_domains(store: str | Path) -> StoreResult:
-    """Check every file of a store, and say what it holds."""
-    opened = Store.open(Path(store).expanduser())
-    opened.verify()
-    return opened.summary()
-
-
-def remove(store: str | Path, name: str) -> StoreResult:
-    """Delete a domain's statistics. Later builds are exactly as if it had never been added."""
-    path = Store.open(Path(store).expanduser()).path
-    with locked(path):
-        opened = Store.open(path)
-        opened.remove(name)
-        return opened.summary()
 
 
 def _weights(store: Store, choices: tuple[str, ...]) -> dict[str, float]:
