@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from safetensors import safe_open
 from torch import Tensor
 
@@ -23,6 +24,8 @@ T = TypeVar("T")
 Tensors = dict[str, Tensor]
 #: Work that goes in small steps is saved this often.
 SECONDS_BETWEEN_SAVES = 60.0
+#: The value is a tensor of bytes, since a file's header has a size limit.
+_VALUE = "__value__"
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Shelf:
         return shelf
 
     def within(self, name: str) -> "Shelf":
-        return replace(self, folder=self.folder / name, _parent=self)
+        return replace(self, folder=self.folder / name.replace(":", "-"), _parent=self)
 
     def own(self, durable: bool) -> "Shelf":
         """Return a part that only this process writes and reads."""
@@ -61,10 +64,11 @@ class Shelf:
     def put(self, name: str, tensors: Mapping[str, Tensor], value: Any = None) -> None:
         def save() -> None:
             draft = self.folder / "draft"
+            entry = {**tensors, _VALUE: torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)}
             try:
                 self.folder.mkdir(parents=True, exist_ok=True)
-                with tensor_file(draft, tensors, {"value": json.dumps(value)}) as write:
-                    for key, tensor in tensors.items():
+                with tensor_file(draft, entry, {}) as write:
+                    for key, tensor in entry.items():
                         write(key, tensor)
                 if self.durable:
                     flush(draft)
@@ -92,15 +96,14 @@ class Shelf:
 
     def keys(self, name: str) -> list[str]:
         with self._opened(name) as opened:
-            return opened.keys()
+            return [key for key in opened.keys() if key != _VALUE]  # noqa: SIM118
 
     def tensors(self, name: str) -> Tensors:
         with self._opened(name) as opened:
-            return {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
+            return {key: opened.get_tensor(key) for key in self.keys(name)}
 
     def value(self, name: str) -> Any:
-        with self._opened(name) as opened:
-            return json.loads(opened.metadata()["value"])
+        return json.loads(self.tensor(name, _VALUE).numpy().tobytes())
 
     def once(self, name: str, compute: Callable[[], Any]) -> Any:
         """Return a JSON value, computing it only if it is not here."""
