@@ -33,7 +33,10 @@ def release_memory() -> None:
 
 @contextmanager
 def tidy(size: int) -> Iterator[None]:
-    """Release memory around work on large tensors. Otherwise the peak depends on where earlier ones happened to lie."""
+    """Release memory around work on large tensors. Otherwise the peak depends on where earlier ones happened to lie.
+
+    For small ones, touching the pages again would cost a tenth of the time.
+    """
     release = release_memory if size >= _LARGE else lambda: None
     release()
     yield

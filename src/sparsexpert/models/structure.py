@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from sparsexpert.errors import NotFiniteError, SparsexpertError
 from sparsexpert.masks import cast_masked
-from sparsexpert.models.cost import release_memory
+from sparsexpert.models.cost import tidy
 from sparsexpert.models.families import Family, family_of
 from sparsexpert.models.mixtures import Mixture, Slice
 from sparsexpert.models.paging import Pager
@@ -158,10 +158,8 @@ class Network:
     def each(self, blocks: Iterable[Block] | None = None) -> Iterator[Block]:
         """Yield the blocks, each with its weights until the next is taken."""
         for block in self.blocks if blocks is None else blocks:
-            with self._holding(block):
+            with tidy(sum(m.weight.nbytes for m in block.matrices) if self.pager else 0), self._holding(block):
                 yield block
-            if self.pager:
-                release_memory()
 
     def each_matrix(self) -> Iterator[Matrix]:
         return (matrix for block in self.each() for matrix in block.matrices)
