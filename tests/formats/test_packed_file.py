@@ -111,6 +111,7 @@ def test_a_later_version_is_named(good, bad):
         sparsexpert.load(bad)
 
 
+@torch.no_grad()
 def test_data_makes_up_for_rounding_and_keeps_the_zeros(tuned, tmp_path):
     data = tiny.documents(count=200)
     sparse = sparsexpert.prune(tuned, data, tmp_path / "sparse", seq_len=32, dtype="float32").out

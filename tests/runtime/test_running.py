@@ -68,6 +68,7 @@ def test_sixteen_bits_are_lossless_and_refuse_what_they_cannot_hold(tmp_path, ba
         sparsexpert.load(folder).save_pretrained(tmp_path / "no")
 
 
+@torch.no_grad()
 def test_batches_padding_beams_copies_and_changed_caches(tmp_path, fused_steps):
     sparse, folder = packed(tmp_path, hidden_size=72, attention_bias=True, mlp_bias=True)
     ours, plain = copy.deepcopy(sparsexpert.load(folder, dtype="float32")), sparsexpert.load(sparse, dtype="float32")
