@@ -65,10 +65,15 @@ def in_memory(tensors: Mapping[str, Tensor]) -> dict[str, Stored]:
     return {name: Stored(tuple(tensor.shape), tensor.detach().clone) for name, tensor in tensors.items()}
 
 
+def in_number_order(name: str) -> str:
+    """A sorting key under which layers.2 comes before layers.10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(6), name)
+
+
 def _file_names(outline: Any, name: str, like: Tensor) -> tuple[str, ...]:
     """Return what transformers would call a parameter in a file."""
     names = revert_weight_conversion(outline, {name: like})
-    return tuple(sorted(names, key=lambda key: re.sub(r"\d+", lambda number: number[0].zfill(6), key)))
+    return tuple(sorted(names, key=in_number_order))
 
 
 def _joined(parts: Sequence[Stored], shape: tuple[int, ...]) -> Tensor:

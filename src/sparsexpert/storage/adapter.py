@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from sparsexpert.errors import SparsexpertError, explained
+from sparsexpert.models.checkpoint import in_number_order
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 #: Where an expert of the dense recipe keeps its adapter.
@@ -29,7 +30,7 @@ def read_adapter(folder: Path, name: str) -> SavedAdapter:
         raise SparsexpertError(f"{name} has no {WEIGHTS}; pickled adapters are not read, so save it again with peft.")
     with explained(f"The adapter {name} cannot be read", "fetch or copy it again"):
         config, tensors = dict(json.loads((folder / CONFIG).read_bytes())), load_file(folder / WEIGHTS)
-        keys = sorted(tensors, key=lambda key: re.sub(r"\d+", lambda number: number[0].zfill(6), key))
+        keys = sorted(tensors, key=in_number_order)
         pairs = {
             match[1]: (tensors[key.replace(".lora_A.", ".lora_B.")], tensors[key])
             for key in keys

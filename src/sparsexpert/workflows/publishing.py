@@ -36,7 +36,8 @@ def check_destination(out: Path, settings: Any, source: ModelSource, inputs: Ite
         guarded = [*inputs, *([source.folder] if source.folder else [])]
         replaces = check_journal(out, settings.resume, settings.overwrite, guarded) or settings.overwrite
         check_output(out, MANIFEST, replaces, guarded)
-        check_output(run_folder(out), RUN_FILE, replaces, guarded)
+        if not isinstance(settings, ExportSettings):  # an export has no report beside it
+            check_output(run_folder(out), RUN_FILE, replaces, guarded)
         return replaces
 
     read_manifest(source)

@@ -87,7 +87,8 @@ def _commit(path: Path, index: Index, source: ModelSource, domain: Domain, block
             if is_store(path) and Store.open(path).names
             else Store(path, index.model_copy(update={"domains": [], "parts": {}}))
         )
-        _check_addition(current.index, path, domain.name, AddSettings(method=index.method), index.fingerprint)
+        fixed = AddSettings(method=index.method, sum_only=index.sum_only)
+        _check_addition(current.index, path, domain.name, fixed, index.fingerprint)
         if source.location:
             current.index.location, current.index.revision = source.location, source.revision
         current.add(domain, blocks)
