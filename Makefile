@@ -42,3 +42,8 @@ lint: $(VENV)/.ready
 .venv-peer:
 	$(PYTHON) -m venv $@
 	$@/bin/python -m pip install --quiet -c constraints.txt llmcompressor==0.14.0.1
+
+# AutoRound, likewise.
+.venv-autoround:
+	$(PYTHON) -m venv $@
+	$@/bin/python -m pip install --quiet -c constraints.txt auto-round==0.16.1

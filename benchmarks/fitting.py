@@ -1,4 +1,4 @@
-"""Perplexity against bytes for `compress`, beside llama-quantize, which must be on the PATH."""
+"""Perplexity against bytes for `compress`, beside AutoRound and llama-quantize, which must be on the PATH."""
 
 from contextlib import nullcontext
 from dataclasses import replace
@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import peer_llama
 import torch
-from harness import MEDIUM, SMALL, SPARSEXPERT, Bench, header, row
+from harness import CALIBRATION, HERE, MEDIUM, SMALL, SPARSEXPERT, Bench, header, row
 from protocol import CALIBRATION_WINDOWS, WINDOW, perplexities
 
 import sparsexpert
@@ -21,13 +21,14 @@ from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.zeros import sparsity
 from sparsexpert.registry import Method, Need
 from sparsexpert.runs.data_splits import DataInputs, load_splits
-from sparsexpert.schemes.tiles import TILE_KINDS
+from sparsexpert.schemes.tile_kinds import TILE_KINDS
 from sparsexpert.settings.groups import SplitOptions
 from sparsexpert.storage.run_state import RunState
 
 SIZES = 84, 66, 54, 44, 33
 #: llama.cpp's type for the blocks, and for the embedding where rows are folded.
 PEERS = ("IQ4_XS", None), ("Q3_K_M", "q4_k"), ("IQ3_XXS", "q4_k"), ("Q2_K_S", "iq3_s")
+DOMAINS = "health", "legal", "wikitext2"
 CPU = torch.device("cpu")
 
 
@@ -84,11 +85,12 @@ def fit(bench, megabytes, domain="health", model=SMALL, variant="", changed=null
     return Path(f"{out}_hf"), *bench.once(out.name, run)
 
 
-def peer(bench, kind, embedding):
+def peer(bench, kind, embedding, domains=("health",)):
     whole = bench.run("small_F16", [*SPARSEXPERT, "export", SMALL, "--format=gguf", "--out"])[0] / "model.gguf"
-    importance, out = bench.work / "importance.gguf", bench.work / f"llama_{kind}_{embedding}"
+    name = "_".join(domains)
+    importance, out = bench.work / f"importance_{name}.gguf", bench.work / f"llama_{kind}_{embedding}_{name}"
     if not importance.exists():
-        peer_llama.importance_matrix(SMALL, whole, bench.text("health"), importance)
+        peer_llama.importance_matrix(SMALL, whole, list(map(bench.text, domains)), importance)
     return out, bench.once(out.name, lambda: peer_llama.quantise(SMALL, whole, importance, kind, embedding, out) / 1e6)
 
 
@@ -107,6 +109,42 @@ def llama(bench):
         row(f"{kind}, {'folded' if embedding else 'as it comes'}", size, *_scores(bench, folder, "health", "c4"))
 
 
+def timed(bench):
+    """Whole commands. AutoRound leaves the embedding in 16 bits, and its blocks take 3.25 bits a weight."""
+    header("", "Seconds", "Peak MiB", "Health")
+    text, autoround = bench.text("health"), [bench.options.autoround, HERE / "peer_autoround.py"]
+    compress = [*SPARSEXPERT, "compress", SMALL, "--data", text, "--size=54MB", "--no-eval", *CALIBRATION, "--out"]
+    packed, cost = bench.run("compress", compress)
+    runs = {
+        "compress --size 54MB": (
+            bench.run("unpacked", [*SPARSEXPERT, "export", packed, "--format=hf", "--out"])[0],
+            cost,
+        ),
+        "prune, 50%": bench.prune("refit"),
+        "AutoRound, 3 bits": bench.run("autoround", [*autoround, SMALL, text, 3]),
+    }
+    for name, (folder, cost) in runs.items():
+        row(name, cost["seconds"], cost["peak_mib"], *_scores(bench, folder, "health"))
+
+
+def store(bench):
+    """Three domains from a store's statistics, beside llama.cpp with one importance matrix from all their text."""
+    folder = bench.work / "store"
+    for name in DOMAINS:
+        options = {"model": SMALL, "seq_len": WINDOW, "calib_tokens": CALIBRATION_WINDOWS * WINDOW}
+        bench.once(
+            f"store_{name}",
+            lambda n=name, o=options: len(sparsexpert.domains.add(folder, n, bench.text(n), **o).domains),
+        )
+    packed = bench.run("built", [*SPARSEXPERT, "domains", "build", folder, "--size=54MB", "--out"])[0]
+    unpacked = bench.run("built_hf", [*SPARSEXPERT, "export", packed, "--format=hf", "--out"])[0]
+    theirs, size = peer(bench, "IQ3_XXS", "q4_k", DOMAINS)
+    header("", "MB", *DOMAINS)
+    row("dense", "", *_scores(bench, SMALL, *DOMAINS))
+    row("domains build", (packed / "packed.safetensors").stat().st_size / 1e6, *_scores(bench, unpacked, *DOMAINS))
+    row("IQ3_XXS, folded", size, *_scores(bench, theirs, *DOMAINS))
+
+
 def ablation(bench):
     header("--size 44MB", "MB", "Zeros", "Health")
     for name, changed in ABLATIONS.items():
@@ -123,4 +161,4 @@ def elsewhere(bench):
 
 
 if __name__ == "__main__":
-    Bench(__doc__, {part.__name__: part for part in (ours, llama, ablation, elsewhere)}).main()
+    Bench(__doc__, {part.__name__: part for part in (ours, llama, timed, ablation, elsewhere, store)}).main()

@@ -32,10 +32,12 @@ def _rewrite(source, target, tensors):
     writer.close()
 
 
-def importance_matrix(name, whole, text, out):
-    """Gather llama.cpp's statistics for the F16 file `whole`, on the protocol's calibration windows."""
+def importance_matrix(name, whole, texts, out):
+    """Gather llama.cpp's statistics for the F16 file `whole`, on the protocol's calibration windows of each text."""
     tokenizer, plain = AutoTokenizer.from_pretrained(name), out.with_suffix(".txt")
-    plain.write_text(tokenizer.decode(windows(tokenizer, text, CALIBRATION_WINDOWS).flatten()))
+    plain.write_text(
+        tokenizer.decode(torch.cat([windows(tokenizer, text, CALIBRATION_WINDOWS) for text in texts]).flatten())
+    )
     _run("llama-imatrix", "-m", whole, "-f", plain, "-c", WINDOW, "-t", torch.get_num_threads(), "--no-ppl", "-o", out)
 
 

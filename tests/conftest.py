@@ -4,13 +4,14 @@ import os
 os.environ["HF_HUB_OFFLINE"] = "1"  # every test also shows that local files need no network
 os.environ["OMP_NUM_THREADS"] = "1"
 
-import pytest
-import tiny
 import torch
-from hypothesis import settings
 
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["TRITON_INTERPRET"] = "1"  # before transformers imports Triton
+
+import pytest
+import tiny
+from hypothesis import settings
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")

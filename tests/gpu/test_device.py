@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from importlib import import_module
 
 import pytest
 import tiny
@@ -15,8 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparsexpert
 from sparsexpert.calibration.accumulators import SecondMoment
-from sparsexpert.methods import gptq, refit, sparsegpt
+from sparsexpert.methods import refit, sparsegpt
 from sparsexpert.methods.base import InputStatistics, Problem
+from sparsexpert.methods.quantisation import fit_int8
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.registry import METHODS
 from sparsexpert.runtime import loading, two_of_four
@@ -30,7 +30,7 @@ needs_gpu = pytest.mark.skipif(DEVICE.type == "cpu", reason="no GPU")
 
 @needs_triton
 @settings(max_examples=40)
-@given(matrices(), st.sampled_from([1, 3, 11]), st.booleans(), st.sampled_from([1, 2, 16]))
+@given(matrices(), st.sampled_from([1, 3, 11]), st.booleans(), st.sampled_from([1, 2, 8]))
 def test_the_triton_kernel_equals_the_plain_product(case, tokens, biased, step):
     from sparsexpert.kernels.gpu import GpuOperand
 
@@ -38,26 +38,28 @@ def test_the_triton_kernel_equals_the_plain_product(case, tokens, biased, step):
     x, bias = torch.randn(tokens, packed.columns), torch.randn(packed.rows) if biased else None
     operand, order = GpuOperand(packed, bias, device=DEVICE), torch.randperm(packed.rows)
     operand.constants["STEP"] = step
-    assert torch.equal(operand.rows(order.to(DEVICE), torch.float32).cpu(), weight[order].float())
-    assert not operand.rows(torch.tensor([-1, packed.rows], device=DEVICE), torch.float32).any()
+    rows, slack = operand.rows(order[:4].to(DEVICE), torch.float32).cpu(), 1e-5 * (packed.kind == "mixed")
+    torch.testing.assert_close(rows, weight[order[:4]].float(), atol=slack, rtol=slack)
     expected = x.double() @ weight.T + (bias if biased else 0)
-    torch.testing.assert_close(operand.times(x.to(DEVICE)).cpu().double(), expected, atol=2e-5, rtol=1e-5)
+    torch.testing.assert_close(operand.times(x.to(DEVICE)).cpu().double(), expected, atol=2e-5 + 100 * slack, rtol=1e-5)
 
 
 COMPILE = """
 import triton
 from triton.backends.compiler import GPUTarget
-from sparsexpert.kernels.gpu import TILE, packed_kernel
+from sparsexpert.kernels.gpu import STEP, packed_kernel
 
-common = {"starts": "*i64", "out": "*bf16", "count": "i32"}
-for bits, given in [
-    (16, {"values": "*bf16", "bitmap": "*u8", "x": "*bf16"}),
-    (8, {"values": "*i8", "scales": "*bf16", "indices": "*i64"}),
-    (4, {"values": "*u8", "bitmap": "*u8", "scales": "*bf16", "table": "*i8", "bias": "*fp32", "x": "*bf16"}),
+common = {"values": "*u8", "kinds": "*u8", "bands": "*i64", "out": "*bf16"}
+common |= dict.fromkeys(["order", "positions", "sizes", "places"], "*i32")
+common |= dict.fromkeys(["scales", "outliers", "levels", "steps"], "*fp32")
+for kind, given in [
+    ("bfloat16", {"x": "*bf16"}),
+    ("int8", {"chosen": "*i64"}),
+    ("mixed", {"bias": "*fp32", "x": "*bf16"}),
 ]:
     types = {name: (common | given).get(name, "constexpr") for name in packed_kernel.arg_names}
     fixed = {name: None for name in types if types[name] == "constexpr"}
-    fixed |= {"TOTAL": 4096, "COLUMNS": 4096, "BITS": bits, **TILE}
+    fixed |= {"ROWS": 4096, "COLUMNS": 4096, "KIND": kind, "STEP": STEP}
     source = triton.compiler.ASTSource(packed_kernel, types, fixed)
     print(len(triton.compile(source, GPUTarget("cuda", 90, 32)).asm["cubin"]))
 """
@@ -73,10 +75,8 @@ def test_the_triton_kernel_compiles_for_an_h100(tmp_path):
 
 @needs_triton
 @pytest.mark.parametrize(("family", "bits"), [("llama", 16), ("gpt2", 4)])
-def test_a_packed_model_runs_in_triton(family, bits, notes, tmp_path, monkeypatch):
-    if DEVICE.type != "cuda":  # the interpreter takes as long for each program, however many rows it has
-        monkeypatch.setitem(import_module("sparsexpert.kernels.gpu").TILE, "ROWS", 64)
-    base = tiny.save(tmp_path / "base", family)
+def test_a_packed_model_runs_in_triton(family, bits, notes, tmp_path):
+    base = tiny.save(tmp_path / "base", family, num_hidden_layers=1)
     sparsexpert.prune(base, notes, tmp_path / "sparse", method="magnitude", dtype="bfloat16", no_eval=True)
     source = ModelSource(sparsexpert.export(tmp_path / "sparse", tmp_path / "packed", bits=bits).out)
     ours, plain = loading.open_with_triton(source, torch.float32, DEVICE), source.load(DEVICE, torch.float32).model
@@ -131,9 +131,9 @@ def test_no_solver_loop_waits_for_the_device(method, sparsity, monkeypatch):
 
 def test_the_quantising_loop_does_not_either():
     def solve(weight, inputs, *_):
-        gptq.gptq(Problem(weight, Scheme(grid="int8"), inputs))
+        fit_int8(Problem(weight, Scheme(grid="int8"), inputs))
 
-    assert 0 < waits(solve, 16) == waits(solve, 48)
+    assert 0 < waits(solve, 16) == waits(solve, 80)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -30,13 +30,13 @@ MACOS = """
 import sys, numba, torch
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
-from sparsexpert.schemes.packed import pack
+from sparsexpert.schemes.packed import pack_plain
 
 with patch.object(sys, "platform", "darwin"):
     import sparsexpert.kernels.jit
-from sparsexpert.kernels.products import Operand
+from sparsexpert.kernels.cpu import CpuOperand
 
-operand = Operand(pack(torch.ones(2048, 512).bfloat16()))
+operand = CpuOperand(pack_plain(torch.ones(2048, 512).bfloat16()))
 with ThreadPoolExecutor(4) as pool:
     assert set(pool.map(lambda _: operand.times(torch.ones(1, 512)).mean().item(), range(200))) == {512}
 assert numba.threading_layer() == "workqueue"

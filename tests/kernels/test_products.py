@@ -1,5 +1,4 @@
 import copy
-import itertools
 import os
 import platform
 import subprocess
@@ -11,28 +10,26 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from packings import matrices, tile_codes
+from packings import by_the_definition, plain_matrices, tile_codes
 
-from sparsexpert.kernels import emitter, products
-from sparsexpert.kernels.products import Operand
-from sparsexpert.kernels.tile_operand import TileOperand
-from sparsexpert.schemes.packed import pack
-from sparsexpert.schemes.tiles import TILE_KINDS, TILE_SCALES
+from sparsexpert.kernels import cpu, emitter
+from sparsexpert.kernels.cpu import CpuOperand
+from sparsexpert.schemes.packed import pack_mixed, pack_plain
 
 PATHS = {"AVX2": ("haswell", "+avx2,+fma"), "portable": ("generic", "")}
 
 
-@given(matrices())
+@given(plain_matrices())
 def test_unpacking_is_exact(case):
     packed, weight = case
     assert torch.equal(packed.unpack().double(), weight)
 
 
-@given(matrices(), st.sampled_from([1, 3, 11]), st.booleans())
+@given(plain_matrices(), st.sampled_from([1, 3, 11]), st.booleans())
 def test_kernels_equal_the_plain_product(case, tokens, biased):
     packed, weight = case
     x, bias = torch.randn(tokens, packed.columns), torch.randn(packed.rows) if biased else None
-    operand, order = copy.deepcopy(Operand(packed, bias)), torch.randperm(packed.rows)
+    operand, order = copy.deepcopy(CpuOperand(packed, bias)), torch.randperm(packed.rows)
     for dtype in (torch.float32, torch.bfloat16):
         assert torch.equal(operand.rows(order, dtype), weight[order].float().to(dtype))
     torch.testing.assert_close(
@@ -41,27 +38,9 @@ def test_kernels_equal_the_plain_product(case, tokens, biased):
     assert emitter.path() == os.environ.get("EXPECTED_PATH", emitter.path())
 
 
-def by_the_definition(tiles):
-    """The float64 matrix, from the kinds' levels and with no table of the source's."""
-    values = torch.zeros(tiles.codes.shape, dtype=torch.float64)
-    for row, group in itertools.product(*map(range, tiles.scales.shape)):
-        kind, columns = TILE_KINDS[tiles.kinds[row // 8, group]], slice(64 * group, 64 * group + 64)
-        codes = [0, 0, *tiles.codes[row, columns].tolist()]
-        coded = [
-            4 * (now // 2) + 2 * ((now + earlier) % 2) + last % 2
-            for earlier, last, now in zip(codes, codes[1:], codes[2:], strict=False)
-        ]
-        levels = torch.tensor(kind.levels).double()[coded if kind.has_trellis else codes[2:]]
-        values[row, columns] = (levels - kind.zero) * kind.unit * TILE_SCALES[int(tiles.scales[row, group])]
-    values.view(-1)[tiles.outlier_positions] += tiles.outlier_values.double()
-    rows, columns = (axis.ranks.numpy().argsort(kind="stable").argsort() for axis in (tiles.rows, tiles.columns))
-    down, across = (2 ** ((axis.exponents.double() - 192) / 8) for axis in (tiles.rows, tiles.columns))
-    return values[rows][:, columns] * down[:, None] * across
-
-
 @given(tile_codes())
 def test_tiles_unpack_to_what_was_packed(tiles):
-    packed = tiles.pack()
+    packed = pack_mixed(tiles)
     assert torch.equal(packed.unpack(), tiles.dequantize()) and len(packed.values) == tiles.nbytes()
     torch.testing.assert_close(packed.unpack().double(), by_the_definition(tiles), atol=1e-5, rtol=1e-5)
 
@@ -73,9 +52,9 @@ def test_tile_kernels_equal_the_plain_product(tiles, tokens, biased, parts):
     x = torch.randint(-127, 128, (tokens, weight.shape[1])).float()
     x[0], x[:, columns.order[::64]] = -127, 127
     x, bias = x / columns.scales / 127, torch.randn(len(weight)) if biased else None
-    operand, order = copy.deepcopy(TileOperand(tiles.pack(), bias)), torch.randperm(len(weight))
+    operand, order = copy.deepcopy(CpuOperand(pack_mixed(tiles), bias)), torch.randperm(len(weight))
     torch.testing.assert_close(operand.rows(order, torch.float32).double(), weight[order], atol=1e-5, rtol=1e-5)
-    with patch.object(products, "threads", lambda: nullcontext(parts)), patch.object(TileOperand, "tile_weights", 1):
+    with patch.object(cpu, "threads", lambda: nullcontext(parts)), patch.object(CpuOperand, "unpacked_at_once", 1):
         found = operand.times(x).double()
     torch.testing.assert_close(found, x.double() @ weight.T + (bias if biased else 0), atol=2e-2, rtol=1e-4)
     x[0, 0] = torch.nan
@@ -97,17 +76,17 @@ def test_the_other_paths(path):
 
 
 def test_tiles_and_threads(monkeypatch):
-    monkeypatch.setattr(Operand, "tile_weights", 1)
+    monkeypatch.setattr(CpuOperand, "unpacked_at_once", 1)
     weight, x, bias = torch.randn(151, 70).bfloat16().relu(), torch.randn(9, 70), torch.randn(151)
-    operand = Operand(pack(weight), bias)
+    operand = CpuOperand(pack_plain(weight), bias)
     torch.testing.assert_close(operand.times(x), x @ weight.float().T + bias)
-    monkeypatch.setattr(products, "threads", lambda: nullcontext(7))
+    monkeypatch.setattr(cpu, "threads", lambda: nullcontext(7))
     torch.testing.assert_close(operand.times(x[:2]), x[:2] @ weight.float().T + bias)
     torch.testing.assert_close(operand.times(x), x @ weight.float().T + bias)
 
 
 def test_bad_calls_never_reach_a_kernel():
-    operand = Operand(pack(torch.ones(3, 5).bfloat16()))
+    operand = CpuOperand(pack_plain(torch.ones(3, 5).bfloat16()))
     for row in (-1, 3):
         with pytest.raises(IndexError):
             operand.rows(torch.tensor([row]), torch.float32)

@@ -8,12 +8,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sparsexpert.methods import rate_distortion
+from sparsexpert.methods import feedback, rate_distortion, tile_search, trellis
 from sparsexpert.methods.base import InputStatistics, Problem
-from sparsexpert.methods.rate_distortion import expected_bits, fit_tiles, round_to_tiles, sample_costs, sides
+from sparsexpert.methods.feedback import sides
+from sparsexpert.methods.rate_distortion import expected_bits, fit_tiles, round_to_tiles, sample_costs
 from sparsexpert.methods.tile_search import round_group
 from sparsexpert.schemes.scheme import Scheme
-from sparsexpert.schemes.tiles import TILE_KINDS, TILE_SCALES, least_bytes, level_indices
+from sparsexpert.schemes.tile_kinds import TILE_KINDS, TILE_SCALES, level_indices
+from sparsexpert.schemes.tiles import least_bytes
 
 
 def problem(rows=96, columns=192):
@@ -23,8 +25,8 @@ def problem(rows=96, columns=192):
 
 def damped(hessian, fisher):
     hessian, fisher = hessian.double(), fisher.double()
-    floor = rate_distortion.FLOOR * fisher.diagonal().mean() * torch.eye(len(fisher))
-    return hessian + rate_distortion.DAMPING * hessian.diagonal().diag(), fisher + floor
+    floor = feedback.FLOOR * fisher.diagonal().mean() * torch.eye(len(fisher))
+    return hessian + feedback.DAMPING * hessian.diagonal().diag(), fisher + floor
 
 
 def objective(tiles, weight, hessian, fisher, price):
@@ -54,7 +56,7 @@ def test_the_wavefront_gives_each_block_the_feedback_of_all_earlier_ones(monkeyp
     (rows, columns), seen, real = sides(weight, hessian, fisher), [], rate_distortion.round_group
     monkeypatch.setattr(rate_distortion, "round_group", lambda *given: seen.append(real(*given)) or seen[-1])
     tiles = round_to_tiles(weight, rows, columns, price_for(weight, hessian, fisher))
-    errors, height = torch.zeros(weight.shape, dtype=torch.float64), rate_distortion.BLOCK_ROWS
+    errors, height = torch.zeros(weight.shape, dtype=torch.float64), feedback.BLOCK_ROWS
     for front, (*_, error) in enumerate(seen):
         for block, part in enumerate(error.split(height), max(0, front - 2)):
             errors[height * block : height * (block + 1), 64 * (front - block) : 64 * (front - block + 1)] = part
@@ -100,7 +102,7 @@ def test_no_price_exceeds_the_size_or_fills_a_zero(rows, columns, bits, exponent
     weight, hessian, fisher = problem(rows, columns)
     weight *= torch.rand_like(weight) >= sparsity
     most = least_bytes(rows, columns) + int(bits * rows * columns / 8)
-    scheme = Scheme(None, "tiles", 10.0**exponent, (int(0.9 * most), most))
+    scheme = Scheme(None, "mixed", 10.0**exponent, (int(0.9 * most), most))
     found = fit_tiles(Problem(weight, scheme, InputStatistics(hessian), fisher=fisher))
     assert len(found.pack().values) <= most and not found.dequantize()[weight == 0].any()
     assert found.dequantize().isfinite().all()
@@ -122,3 +124,17 @@ def test_the_trellis_finds_the_best_path_and_beats_the_best_scalar_quantiser(num
             totals[last, bit] = cost.minimum(totals.get((last, bit), cost))
     torch.testing.assert_close((x - rounded).square().sum(1), torch.stack([*totals.values()]).amin(0).float())
     assert codes.max() < 2**bits and -10 * (x - rounded).square().mean().log10() > lloyd_max + 0.35
+
+
+@pytest.mark.parametrize("sparsity", [0, 0.5])
+def test_the_cpu_search_equals_the_one_in_torch(monkeypatch, sparsity):
+    """Every kind and scale, with feedback and outliers. A near tie may send a few rows down another path."""
+    rows = 8 * len(TILE_KINDS)
+    x, costs, pruned = torch.randn(rows, 64) ** 3 / 3, 50 * torch.rand(rows, 64), torch.rand(rows, 64) < sparsity
+    given = x, costs, pruned, torch.arange(rows) // 8, torch.randint(16, (rows,)), (torch.randn(2, 64, 64) / 20).triu(1)
+    fast = round_group(*given)
+    monkeypatch.setattr(tile_search, "viterbi", trellis.viterbi_in_torch)
+    plain = round_group(*given)
+    same = (fast[0] == plain[0]).all(1)
+    assert same.float().mean() > 0.95 and fast[1].any()
+    torch.testing.assert_close(fast[3][same], plain[3][same], atol=1e-4, rtol=1e-4)

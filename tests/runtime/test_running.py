@@ -45,7 +45,7 @@ def test_a_packed_model_generates_what_the_unpacked_one_does(tmp_path, family, b
     sparse, folder = packed(tmp_path, family.removesuffix("_whole"), bits, **changes)
     plain = sparsexpert.export(folder, tmp_path / "plain", format="hf", dtype="float32").out
     for before, after in zip(tiny.weights(sparse).values(), tiny.weights(plain).values(), strict=True):
-        assert torch.equal(before == 0, after == 0)
+        assert not after[before == 0].any() and (bits == 4 or after[before != 0].all())
     monkeypatch.delattr(Packed, "unpack")  # the runtime never makes a dense matrix
     model = sparsexpert.load(folder, dtype="float32")
     tokens = 70 if bits == 16 and family in FUSED else 8  # the fused decoder's cache grows after 64

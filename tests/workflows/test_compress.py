@@ -68,7 +68,7 @@ def test_the_saved_model_generates_unpacks_and_is_what_was_scored(small, out):
     ours, theirs = (sparsexpert.generate(path, prompt="the", max_new_tokens=5) for path in (small.out, unpacked))
     assert ours.text == theirs.text != ""
     found = sparsexpert.inspect(small.out)
-    assert (found.dtype, found.sparsity) == ("packed tiles", small.sparsity) and "compress (28kB)" in found.lineage[0]
+    assert (found.dtype, found.sparsity) == ("packed mixed", small.sparsity) and "compress (28kB)" in found.lineage[0]
     assert "sparsexpert.load" in (small.out / "README.md").read_text()
 
 
@@ -158,11 +158,11 @@ def test_a_row_of_compare_is_the_single_run(tuned, small, out):
     assert 0 <= row.bytes - small.bytes <= 8 and other.label == "compress at 20kB" and base.bytes is None
 
 
-def test_a_device_without_a_kernel_for_tiles_gives_way_to_the_cpu_unless_it_was_named(small, monkeypatch):
-    monkeypatch.setattr("sparsexpert.runtime.loading.choose_device", lambda name: torch.device("cuda"))
+def test_a_device_without_a_kernel_gives_way_to_the_cpu_unless_it_was_named(small, monkeypatch):
+    monkeypatch.setattr("sparsexpert.runtime.loading.choose_device", lambda name: torch.device("mps"))
     assert sparsexpert.load(small.out).device.type == "cpu"
-    with pytest.raises(SparsexpertError, match="run on the CPU; otherwise unpack"):
-        sparsexpert.load(small.out, device="cuda")
+    with pytest.raises(SparsexpertError, match="otherwise unpack"):
+        sparsexpert.load(small.out, device="mps")
 
 
 def test_streaming_changes_no_byte_and_bfloat16_fits_too(tuned, small, out):

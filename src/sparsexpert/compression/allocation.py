@@ -15,6 +15,7 @@ from sparsexpert.models.width import mlp_channels
 from sparsexpert.registry import Method, Need
 from sparsexpert.schemes.patterns import SPARSE_FROM, Pattern
 from sparsexpert.schemes.scheme import Scheme
+from sparsexpert.schemes.tile_kinds import MIXED
 from sparsexpert.settings.groups import SparsityOptions
 from sparsexpert.storage.run_state import Tensors
 
@@ -94,10 +95,11 @@ class Allocation:
 
     @classmethod
     def of_bits(cls, network: Network, bits: int, dtype: torch.dtype) -> "Allocation":
-        """Put every matrix on a grid of `bits`, the embedding and the head too, and keep its zeros."""
-        grids = {16: "float16" if dtype == torch.float16 else "bfloat16", 8: "int8", 4: "table4"}
-        vocabulary = {m.name: Scheme(grid=grids[max(bits, _VOCABULARY_BITS)]) for m in network.vocabulary_matrices}
-        return cls({matrix.name: Scheme(grid=grids[bits]) for matrix in network.matrices} | vocabulary)
+        """Give every matrix `bits` for each weight that is not zero, the embedding and the head too."""
+        exact = Scheme(grid="float16" if dtype == torch.float16 else "bfloat16")
+        schemes = {16: exact, 8: Scheme(grid="int8"), 4: Scheme(grid=MIXED, bits=4)}
+        vocabulary = {matrix.name: schemes[max(bits, _VOCABULARY_BITS)] for matrix in network.vocabulary_matrices}
+        return cls({matrix.name: schemes[bits] for matrix in network.matrices} | vocabulary)
 
     def nbytes(self, network: Network, itemsize: int) -> int:
         """Return the most bytes that the network's parameters take in a file, with `itemsize` for each plain one."""

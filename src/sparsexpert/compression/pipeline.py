@@ -22,8 +22,9 @@ from sparsexpert.models.structure import Block, Matrix, Network
 from sparsexpert.models.width import cut_channels, mlp_channels
 from sparsexpert.registry import Method, Need, resolve
 from sparsexpert.schemes.masks import cast_keeping_zeros
-from sparsexpert.schemes.scheme import CompressedWeight, PackedMatrix, Scheme
-from sparsexpert.storage.packed_file import Contents, Parts, flatten, unflatten
+from sparsexpert.schemes.packed import Packed
+from sparsexpert.schemes.scheme import CompressedWeight, Scheme
+from sparsexpert.storage.packed_file import Contents, Parts, flatten
 from sparsexpert.storage.run_state import RunState, Tensors
 
 #: The entry of the run state for what lies outside the blocks.
@@ -43,7 +44,7 @@ class Compressor:
     prepare: Callable[[Block], dict[Matrix, Tensor]] = lambda block: {}
     _spent: Spent = field(default_factory=dict)
 
-    def solve(self, matrix: Matrix, problem: Problem) -> PackedMatrix | None:
+    def solve(self, matrix: Matrix, problem: Problem) -> Packed | None:
         """Solve for one matrix and store the result in it. Returns it packed, if its scheme has a grid."""
         with releasing_memory(problem.weight.nbytes):
             compressed: CompressedWeight = resolve(self.method.solver)(problem)
@@ -60,7 +61,7 @@ class Compressor:
 
         def solve_stage(
             stage: BlockStatistics, schemes: Mapping[str, Scheme], own: Container[Matrix]
-        ) -> list[tuple[str, PackedMatrix | None, list[list[str]]]]:
+        ) -> list[tuple[str, Packed | None, list[list[str]]]]:
             solved = []
             for group in list(stage):
                 found = stage.pop(group)  # and with it, its factorisations
@@ -113,7 +114,7 @@ class Compressor:
         return self._entry({n: p for n, p in network.model.named_parameters() if not n.startswith(inside)}, packed, [])
 
     def _entry(
-        self, parameters: Mapping[str, Tensor], packed: dict[str, PackedMatrix], notes: list[list[str]]
+        self, parameters: Mapping[str, Tensor], packed: dict[str, Packed], notes: list[list[str]]
     ) -> tuple[Tensors, Any]:
         """Return what the run state keeps of some parameters, of which some are packed."""
         others = {name: value for name, value in parameters.items() if name.removesuffix(".weight") not in packed}
@@ -172,8 +173,7 @@ def _read(state: RunState, entry: str, matrices: list[Matrix], name: str) -> Ten
     module, described = name.removesuffix(".weight"), state.value(entry)["matrices"]
     if module not in described:
         return state.tensor(entry, name)
-    parts = {key: state.tensor(entry, key) for key in state.keys(entry) if key.startswith(f"{module}.")}
-    weight = unflatten(parts, {module: described[module]}).matrices[module].unpack()
+    weight = Packed(**described[module], values=state.tensor(entry, f"{module}.values")).unpack()
     return weight.T.contiguous() if next(m for m in matrices if m.name == module).is_transposed else weight
 
 

@@ -15,7 +15,8 @@ from sparsexpert.methods.rate_distortion import expected_bits
 from sparsexpert.models.structure import Network
 from sparsexpert.schemes.scheme import Scheme
 from sparsexpert.schemes.sizes import Size, format_bytes
-from sparsexpert.schemes.tiles import Tiled, least_bytes, padded_shape
+from sparsexpert.schemes.tile_kinds import MIXED
+from sparsexpert.schemes.tiles import least_bytes, padded_shape
 from sparsexpert.storage.packed_file import header_bytes
 from sparsexpert.storage.run_state import Tensors
 
@@ -38,7 +39,7 @@ def _fixed_bytes(network: Network, dtype: torch.dtype) -> int:
     for name, (rows, columns) in shapes.items():
         height, width = padded_shape(rows, columns)
         values[f"{name}.values"] = torch.empty(8 * height * width, dtype=torch.uint8, device="meta")
-        described[name] = {"kind": Tiled.kind, "rows": rows, "columns": columns, "outliers": rows * columns}
+        described[name] = {"kind": MIXED, "rows": rows, "columns": columns, "outliers": rows * columns}
     empty = sum(least_bytes(*shape) for shape in shapes.values())
     return header_bytes(plain | values, described) + sum(tensor.nbytes for tensor in plain.values()) + empty
 
@@ -89,7 +90,7 @@ class SizeAllocation(Allocation):
     ) -> "SizeAllocation":
         """Allocate a file of at most `size` bytes, whose other parameters are in `dtype`."""
         shapes, budget = _shapes(network), min(size, size_limits(network, dtype)[1]) - _fixed_bytes(network, dtype)
-        return cls(dict.fromkeys(shapes, Scheme(grid=Tiled.kind)), None, shapes, costs, budget, unmeasured)
+        return cls(dict.fromkeys(shapes, Scheme(grid=MIXED)), None, shapes, costs, budget, unmeasured)
 
     def _weights(self, name: str) -> int:
         return math.prod(padded_shape(*self.shapes[name]))
@@ -122,5 +123,5 @@ class SizeAllocation(Allocation):
             fraction, empty = planned[name] / max(own_bytes, 1e-9), least_bytes(*self.shapes[name])
             limits = own_bytes - lent - _TOLERANCE * self.budget, own_bytes + lent
             least, most = (empty + max(0, int(fraction * limit)) for limit in limits)
-            schemes[name] = Scheme(None, Tiled.kind, price, (least, most))
+            schemes[name] = Scheme(None, MIXED, price, (least, most))
         return schemes

@@ -11,13 +11,11 @@ from sparsexpert.calibration.statistics import SALIENCY_FRACTION, Statistics, su
 from sparsexpert.compression.pipeline import Compressor, packed_parts
 from sparsexpert.compression.size_allocation import SizeAllocation
 from sparsexpert.data.batches import Example, count_tokens
-from sparsexpert.methods.rate_distortion import fit_tiles, sample_costs
+from sparsexpert.methods.quantisation import TILES
+from sparsexpert.methods.rate_distortion import sample_costs
 from sparsexpert.models.structure import Network
-from sparsexpert.registry import Method, Need
 from sparsexpert.storage.packed_file import Parts
 from sparsexpert.storage.run_state import RunState, Tensors
-
-TILES = Method(Need.HESSIAN | Need.FISHER | Need.DRIFT, fit_tiles)
 
 
 def _sample_block(stage: BlockStatistics, fisher: Tensors) -> Tensors:

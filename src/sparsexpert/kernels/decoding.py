@@ -3,15 +3,14 @@
 import numpy as np
 from numba import prange
 
-from sparsexpert.kernels.jit import kernel
-from sparsexpert.kernels.products import aligned_zeros, multiply
-from sparsexpert.kernels.vectors import as_element, as_float32
+from sparsexpert.kernels.intrinsics import as_element, as_float32
+from sparsexpert.kernels.jit import FAST_MATH, kernel
+from sparsexpert.kernels.products import multiply
 
-_FAST = {"reassoc", "contract", "arcp", "nsz"}
 _ONE, _ZERO = np.float32(1), np.float32(0)
 
 
-@kernel(fastmath=_FAST)
+@kernel(fastmath=FAST_MATH)
 def _normalise(x: np.ndarray, weight: np.ndarray, epsilon: float, out: np.ndarray) -> None:
     total = _ZERO
     for i in range(len(weight)):
@@ -21,14 +20,14 @@ def _normalise(x: np.ndarray, weight: np.ndarray, epsilon: float, out: np.ndarra
         out[i] = x[i] * scale * weight[i]
 
 
-@kernel(fastmath=_FAST)
+@kernel(fastmath=FAST_MATH)
 def _rotate(x: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> None:
     half = len(cos) // 2
     for i in range(half):
         x[i], x[half + i] = x[i] * cos[i] - x[half + i] * sin[i], x[half + i] * cos[i] + x[i] * sin[i]
 
 
-@kernel(fastmath=_FAST)
+@kernel(fastmath=FAST_MATH)
 def _attend_part(
     query: np.ndarray, cache: np.ndarray, scores: np.ndarray, scale: np.float32, out: np.ndarray, part: int, parts: int
 ) -> None:
@@ -55,7 +54,7 @@ def _attend_part(
                 result[i] += weight * as_float32(values[token, i])  # type: ignore[call-arg]
 
 
-@kernel(parallel=True, fastmath=_FAST)
+@kernel(parallel=True, fastmath=FAST_MATH)
 def _attend(
     query: np.ndarray, cache: np.ndarray, scores: np.ndarray, scale: np.float32, out: np.ndarray, parts: int
 ) -> None:
@@ -66,7 +65,7 @@ def _attend(
             _attend_part(query, cache, scores, scale, out, np.int64(part), parts)
 
 
-@kernel(fastmath=_FAST)
+@kernel(fastmath=FAST_MATH)
 def decode(
     hidden: np.ndarray,
     matrices: np.ndarray,
@@ -87,7 +86,7 @@ def decode(
     """
     width, groups, size, channels = len(hidden), cache.shape[2], cache.shape[4], matrices[0, 4, 0]
     heads = matrices[0, 0, 0] // size
-    x, mixed, gated = [aligned_zeros(1, matrices[0, index, 1]) for index in (0, 3, 6)]
+    x, mixed, gated = [np.empty((1, columns), np.float32) for columns in (width, heads * size, channels)]
     out = np.empty((1, max(width, 2 * channels, (heads + 2 * groups) * size)), np.float32)
     y, scores = out[0], np.empty((heads, place + 1), np.float32)
     for block in range(len(matrices)):

@@ -1,5 +1,6 @@
 """Helpers for writing kernels as LLVM vector code."""
 
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -13,7 +14,7 @@ FAST = ("fast",)
 
 def path() -> str:
     """Return which kernels this CPU gets: AVX-512, AVX2 or portable."""
-    if {"+avx512vbmi2", "+avx512bw", "+avx512vl"} <= (present := cpu_features()):
+    if {"+avx512vbmi2", "+avx512bw", "+avx512vl", "+avx512vbmi", "+avx512vnni"} <= (present := cpu_features()):
         return "AVX-512"
     return "AVX2" if "+avx2" in present else "portable"
 
@@ -50,9 +51,20 @@ class Emitter:
         """Return a vector with `value` in each lane."""
         return self.pick(self.b.insert_element(ir.VectorType(value.type, count)(None), value, I32(0)), [0] * count)
 
-    def each(self, value: int, like: Any) -> Any:
+    def each(self, value: float, like: Any) -> Any:
         """Return a vector of the type of `like`, with `value` in each lane."""
         return like.type([value] * like.type.count)
+
+    def add_to(self, total: Any, vector: Any) -> None:
+        """Add a float vector to the one at the pointer `total`."""
+        self.b.store(self.b.fadd(self.b.load(total, align=4), vector, flags=FAST), total, align=4)
+
+    def add_pairs(self, left: Any, right: Any) -> Any:
+        """Return the sums of neighbouring lanes: in each four, two of `left` and then two of `right`, as x86 has it."""
+        count, add = left.type.count, partial(self.b.fadd, flags=FAST) if left.type.element == F32 else self.b.add
+        evens = [lane // 4 * 4 + lane % 2 * 2 + lane % 4 // 2 * count for lane in range(count)]
+        orders = (ir.VectorType(I32, count)([lane + odd for lane in evens]) for odd in (0, 1))
+        return add(*(self.b.shuffle_vector(left, right, order) for order in orders))
 
     def count(self, mask: Any) -> Any:
         """Return the number of set bits, as int64."""

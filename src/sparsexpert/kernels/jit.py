@@ -13,7 +13,11 @@ from typing import Any
 import numba
 import torch
 
-_SOURCE_HASH = zlib.crc32(b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))))
+#: Sums may be reordered, but infinities and NaNs keep their meaning.
+FAST_MATH = {"reassoc", "contract", "arcp", "nsz"}
+_HERE = Path(__file__).parent
+_SOURCES = sorted([*_HERE.glob("*.py"), *_HERE.parent.glob("schemes/tile_kinds.py")])
+_SOURCE_HASH = zlib.crc32(b"".join(file.read_bytes() for file in _SOURCES))
 _config: Any = numba.config
 _lock, _forked = threading.Lock(), False
 

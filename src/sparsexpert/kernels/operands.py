@@ -1,53 +1,118 @@
 """What products with a packed matrix share on every device."""
 
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import linear, pad
 
-from sparsexpert.schemes.packed import GROUP_SIZE, Packed
-from sparsexpert.schemes.scheme import PackedMatrix
+from sparsexpert.schemes.packed import Packed
+from sparsexpert.schemes.tile_kinds import GROUP_SIZE, MIXED, PLANE, TILE_ROWS
+from sparsexpert.schemes.tiles import padded_shape
+
+#: The columns of `Layout.bands`: where a band begins in the kinds, the planes and the scales (in bytes), the codes (in
+#: bits) and the outliers; and a measure of the work in the bands before it.
+BAND_FIELDS = ("kinds", "planes", "scales", "codes", "outliers", "work")
 
 
-def row_starts(packed: Packed) -> Tensor:
-    """Return the byte at which each row's values begin."""
-    sizes = packed.row_bytes()
-    return torch.from_numpy(sizes.cumsum() - sizes)
+class Layout(NamedTuple):
+    """What a kernel needs beside a matrix's bytes. It follows from them, and so is not stored."""
+
+    #: (bands + 1, BAND_FIELDS) int64.
+    bands: Tensor
+    #: The index and the scale of each sorted row and then of each sorted column, both padded to whole tiles.
+    order: Tensor
+    scales: Tensor
+    #: For each outlier: 8 · its column + its row within the band, and its float32 value.
+    positions: Tensor
+    outliers: Tensor
+
+    @classmethod
+    def of(cls, packed: Packed, kinds: int = 0, values: int = 0) -> "Layout":
+        """Return the layout of a matrix whose kinds and values lie at these addresses."""
+        height, width = padded_shape(packed.rows, packed.columns)
+        axes = [(packed.axis(name), size) for name, size in (("rows", height), ("columns", width))]
+        orders = [(axis, axis.order, size - len(axis.ranks)) for axis, size in axes]
+        positions, outliers = packed.outlier_list()
+        sizes = packed.tile_sizes().reshape(3, -1, packed.groups).sum(2)
+        (planes, scales, bits), numbers = np.pad(sizes.cumsum(1), [(0, 0), (1, 0)]), np.arange(sizes.shape[1] + 1)
+        codes = values + planes[-1]
+        bands = (
+            kinds + packed.groups * numbers,
+            values + planes,
+            codes + len(packed.streams["codes"]) + scales,
+            8 * codes + bits,
+            np.searchsorted(positions.numpy(), TILE_ROWS * width * numbers),
+            planes + PLANE * scales + bits + PLANE * numbers,
+        )
+        return cls(
+            torch.from_numpy(np.stack(bands, 1)),
+            torch.cat([pad(order, (0, more)) for _, order, more in orders]).int(),
+            torch.cat([pad(axis.scales[order], (0, more)) for axis, order, more in orders]),
+            (positions % width * TILE_ROWS + positions // width % TILE_ROWS).int(),
+            outliers.float(),
+        )
 
 
 class BaseOperand(ABC):
     """A packed matrix and its bias, laid out for one device's kernels."""
 
-    #: Up to this many tokens are multiplied with the packed rows; more go through the dense product.
+    #: Up to this many tokens are multiplied with the tiles; more go through the dense product.
     few: int
     #: How many weights are unpacked at a time for that.
-    tile_weights: int
+    unpacked_at_once: int
 
-    def __init__(self, packed: PackedMatrix, bias: Tensor | None, device: torch.device) -> None:
+    def __init__(self, packed: Packed, layout: Layout, bias: Tensor | None, device: torch.device) -> None:
         if bias is not None and bias.shape != (packed.rows,):
             raise ValueError("the size of its bias is wrong")
-        self.shape, self.device = (packed.rows, packed.columns), device
+        self.shape, self.device, self.groups = (packed.rows, packed.columns), device, packed.groups
         self.bias = None if bias is None else bias.detach().to(device, torch.float32).contiguous()
+        self.layout, self._is_sorted = Layout(*(part.to(device) for part in layout)), packed.kind == MIXED
+        self._columns = self.layout.order[-GROUP_SIZE * self.groups :][: packed.columns]
+        #: Where each row and each column lies once they are sorted.
+        self._places = [order.argsort().int() for order in (self.layout.order[: packed.rows], self._columns)]
 
     @abstractmethod
-    def rows(self, indices: Tensor, dtype: torch.dtype) -> Tensor:
-        """Return the rows at `indices`, unpacked to (len(indices), columns)."""
+    def unpack_bands(self, bands: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return (len(bands), 8, padded columns): these bands of the sorted matrix, with their scales applied."""
 
     @abstractmethod
     def times_few(self, x: Tensor) -> Tensor:
-        """Return x·Wᵀ + bias for at most `few` tokens, straight from the packed rows."""
+        """Return x·Wᵀ + bias for at most `few` tokens, straight from the tiles."""
+
+    @property
+    def _bands_at_once(self) -> int:
+        return max(1, self.unpacked_at_once // (TILE_ROWS * GROUP_SIZE * self.groups))
+
+    def _reordered(self, matrix: Tensor, columns: Tensor) -> Tensor:
+        return (
+            matrix.gather(1, columns.long().expand(len(matrix), -1)) if self._is_sorted else matrix[:, : len(columns)]
+        )
+
+    def rows(self, indices: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return the rows at `indices`, unpacked to (len(indices), columns)."""
+        found = [
+            self.unpack_bands(places // TILE_ROWS, dtype)[
+                torch.arange(len(places), device=self.device), places % TILE_ROWS
+            ]
+            for places in self._places[0].index_select(0, indices).long().split(self._bands_at_once)
+        ]
+        return self._reordered(torch.cat(found), self._places[1])
 
     def times(self, x: Tensor) -> Tensor:
         """Return x·Wᵀ + bias for (tokens, columns), in x's type."""
         if x.shape[1] != self.shape[1]:
             raise ValueError(f"the input has {x.shape[1]} columns, and the matrix {self.shape[1]}")
-        return self.times_few(x) if len(x) <= self.few else self.times_many(x)
+        return self.times_few(x) if len(x) <= self.few else self._times_many(x)
 
-    def times_many(self, x: Tensor) -> Tensor:
-        """Return x·Wᵀ + bias by dense products, unpacking some rows at a time."""
-        count, columns = self.shape
-        step, tiles = max(GROUP_SIZE, self.tile_weights // columns // GROUP_SIZE * GROUP_SIZE), []
-        for rows in torch.arange(count, device=self.device).split(step):
-            bias = None if self.bias is None else self.bias[rows].to(x.dtype)
-            tiles.append(torch.nn.functional.linear(x, self.rows(rows, x.dtype), bias))
-        return torch.cat(tiles, 1) if len(tiles) > 1 else tiles[0]
+    def _times_many(self, x: Tensor) -> Tensor:
+        """Multiply by dense products in the sorted order, unpacking some bands at a time."""
+        x, bands = self._reordered(x, self._columns), torch.arange(len(self.layout.bands) - 1, device=self.device)
+        parts = [
+            linear(x, self.unpack_bands(some, x.dtype).flatten(0, 1)[:, : self.shape[1]])
+            for some in bands.split(self._bands_at_once)
+        ]
+        out = self._reordered(torch.cat(parts, 1) if parts[1:] else parts[0], self._places[0]).contiguous()
+        return out if self.bias is None else out.add_(self.bias)

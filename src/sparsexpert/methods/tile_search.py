@@ -3,16 +3,16 @@
 Costs are in bits: the caller has divided them by λ.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
 import torch
 from torch import Tensor
 
+from sparsexpert.methods.trellis import RowGrids, viterbi
 from sparsexpert.schemes.masks import take
-from sparsexpert.schemes.packed import GROUP_SIZE
-from sparsexpert.schemes.tiles import CODE_VALUES, OUTLIER_BYTES, TILE_KINDS, TILE_ROWS, TILE_SCALES, level_indices
+from sparsexpert.schemes.tile_kinds import CODE_VALUES, GROUP_SIZE, TILE_KINDS, TILE_ROWS, TILE_SCALES, level_indices
+from sparsexpert.schemes.tiles import OUTLIER_BYTES
 
 _OUTLIER_BITS = 8 * OUTLIER_BYTES
 #: A row's weights are counted in bins of their logarithm: this many to an octave, from 2 ** _LOWEST up.
@@ -24,8 +24,6 @@ _HALF_LEVELS = 512
 #: A trellis steers each weight toward the better half of the levels, and the more firmly the more that saves. So of
 #: the worse half's extra squared error, which counts up to _MOST_EXCESS / 4 ** bits, this fraction is expected.
 _UNSTEERED, _MOST_EXCESS = 0.7, 6.5
-#: Takes a column and its (4 states, rows) targets. Returns the (4 states, 2 bits, rows) errors and their costs.
-Branches = Callable[[int, Tensor], tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,7 @@ def _tables(device: torch.device) -> _Tables:
     errors, sparse_bits, indices, facts = [], [], [], []
     for kind, values in zip(TILE_KINDS, CODE_VALUES, strict=True):
         usable = torch.arange(kind.has_bitmap, len(kind.levels), 1 + kind.has_bitmap)
-        least, bits = float(values[usable].abs().min()), kind.bits * kind.has_bitmap
+        least, bits = float(values[usable].abs().min()), kind.streamed_bits
         kept = points.abs() >= _DEAD_ZONE * least * kind.has_bitmap
         whole, half = (
             (points - kept * values[_nearest(values, some, points)]).square()
@@ -67,7 +65,7 @@ def _tables(device: torch.device) -> _Tables:
         middles = ((torch.arange(_HALF_LEVELS) + 0.5) / 2 - kind.zero) * kind.unit
         subsets = (usable[first::4] if kind.has_trellis else usable for first in range(4))
         indices.append(torch.cat([_nearest(values, subset, middles) for subset in subsets]))
-        fixed, zero = GROUP_SIZE * sum(kind.fields) + 4 * bool(kind.bits), int(values.abs().argmin())
+        fixed, zero = GROUP_SIZE * sum(kind.fields) + 8 * kind.scale_bytes // TILE_ROWS, int(values.abs().argmin())
         facts.append([fixed, kind.zero, kind.unit, bits, least, bool(least) and not bits, zero, kind.has_trellis])
     by_bin, nearest = (torch.stack(parts, -1).flatten(1) for parts in (errors, sparse_bits)), torch.stack(indices)
     rounding = nearest.flatten().byte(), CODE_VALUES.gather(1, nearest).flatten()
@@ -96,31 +94,6 @@ def choose_kinds(targets: Tensor, costs: Tensor, pruned: Tensor | None) -> tuple
     return kinds, prices.gather(2, kinds[:, None, None].expand(-1, len(TILE_SCALES), 1))[..., 0].argmin(1)
 
 
-def _viterbi(targets: Tensor, feedback: Tensor, branches: Branches) -> tuple[Tensor, Tensor]:
-    """Return each row's cheapest path through the trellis: the codes' lowest bits, and the errors, as (rows, 64).
-
-    Each surviving path keeps its own errors, and so gets its own feedback.
-    """
-    rows, device, count = len(targets), targets.device, 4 * len(feedback)
-    steps = feedback.permute(2, 0, 1).repeat(1, 4, 1)[:, :, None]
-    errors, paths = targets.new_zeros(4 * rows, GROUP_SIZE), torch.zeros(4 * rows, dtype=torch.long, device=device)
-    totals = targets.new_full((4, rows), 1e30)
-    totals[0] = 0
-    # A state is 2·u[t−2] + u[t−1]. So state s comes from s div 2 or from 2 + s div 2, by the bit s mod 2.
-    state = torch.arange(4, device=device).repeat_interleave(rows)
-    earlier, bits = state // 2 * rows + torch.arange(rows, device=device).repeat(4), state % 2
-    for column, (target, step) in enumerate(zip(targets.T.contiguous(), steps, strict=True)):
-        moved = target - torch.bmm(step, errors.view(count, -1, GROUP_SIZE).mT).view(4, rows)
-        error, cost = branches(column, moved)
-        error, (first, second) = error.view(2, -1), cost.add_(totals[:, None]).view(2, -1)
-        other, totals = second < first, torch.minimum(first, second).view(4, rows)
-        survivors = earlier.add(other, alpha=2 * rows)
-        errors, paths = errors.index_select(0, survivors), bits.add(paths.index_select(0, survivors), alpha=2)
-        errors[:, column] = torch.where(other, error[1], error[0])
-    best = totals.argmin(0) * rows + torch.arange(rows, device=device)
-    return ((paths[best, None] >> torch.arange(GROUP_SIZE - 1, -1, -1, device=device)) % 2).byte(), errors[best]
-
-
 def round_group(
     targets: Tensor, costs: Tensor, pruned: Tensor | None, kinds: Tensor, scales: Tensor, feedback: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -129,32 +102,26 @@ def round_group(
     `feedback` is (blocks, 64, 64) and strictly upper triangular, for equal blocks of rows. Returns, each as (rows, 64):
     the codes, the outliers' bfloat16 values, the rounded weights, and the error of each weight when it was rounded.
     """
-    tables, costs = _tables(targets.device), costs.T.contiguous()
-    scale, (_, zero, unit, bits, least, _, zero_code, has_trellis) = tables.scales[scales], tables.kinds[kinds].T
-    low = (4 * _HALF_LEVELS * kinds).float()
+    tables = _tables(targets.device)
+    scale, (_, zero, unit, bits, least, _, zero_code, has_trellis) = (
+        tables.scales[scales, None],
+        tables.kinds[kinds, None].unbind(2),
+    )
+    low = (4 * _HALF_LEVELS * kinds[:, None]).float()
     high, offset, slope, least = low + (_HALF_LEVELS - 1), low + 2 * zero, 2 / (unit * scale), least * scale
     # Under a bitmap, a weight is left out where that costs less than its code does.
     dead = torch.where(bits > 0, least / 2 + bits / (2 * least * costs), 0)
     far = (_OUTLIER_BITS / costs).sqrt()
     if pruned is not None:
-        dead, far = (limit.masked_fill(pruned.T, torch.inf) for limit in (dead, far))
-    # The subset that each state reaches by each bit.
-    subsets = _HALF_LEVELS * torch.tensor([[0, 2], [1, 3], [2, 0], [3, 1]], dtype=torch.int32, device=costs.device)
-
-    def nearest(target: Tensor) -> Tensor:
-        return torch.addcmul(offset, target, slope).clamp_(low, high).int()
-
-    def branches(column: int, moved: Tensor) -> tuple[Tensor, Tensor]:
-        target = moved[:, None]
-        values = take(tables.values, nearest(target) + subsets[..., None])
-        error = torch.addcmul(target, values, scale * (target.abs() >= dead[column]), value=-1)
-        cost = error.square().mul_(costs[column]).clamp_max_(_OUTLIER_BITS)
-        return error.mul_(error.abs() <= far[column]), cost
-
-    lowest, errors = _viterbi(targets, feedback, branches)
-    moved = (targets - (errors.view(len(feedback), -1, GROUP_SIZE) @ feedback).flatten(0, 1)).T.contiguous()
-    places, left_out = nearest(moved) + _HALF_LEVELS * level_indices(lowest).T.int(), moved.abs() < dead
-    rounded, indices = take(tables.values, places).masked_fill_(left_out, 0).mul_(scale), take(tables.indices, places)
+        dead, far = (limit.masked_fill(pruned, torch.inf) for limit in (dead, far))
+    grid = RowGrids(
+        tables.values, _HALF_LEVELS, torch.cat([offset, slope, low, high, scale], 1), costs, dead, far, _OUTLIER_BITS
+    )
+    lowest, errors = viterbi(targets, feedback, grid)
+    moved = targets - (errors.view(len(feedback), -1, GROUP_SIZE) @ feedback).flatten(0, 1)
+    places = torch.addcmul(offset, moved, slope).clamp_(low, high).int() + _HALF_LEVELS * level_indices(lowest).int()
+    left_out, indices = moved.abs() < dead, take(tables.indices, places)
+    rounded = take(tables.values, places).masked_fill_(left_out, 0).mul_(scale)
     outliers = (moved - rounded).masked_fill_((moved - rounded).abs() <= far, 0).bfloat16()
-    codes = torch.where(has_trellis > 0, indices // 4 * 2 + lowest.T, torch.where(left_out, zero_code.byte(), indices))
-    return codes.T, outliers.T, rounded.add_(outliers).T, errors
+    codes = torch.where(has_trellis > 0, indices // 4 * 2 + lowest, torch.where(left_out, zero_code.byte(), indices))
+    return codes, outliers, rounded.add_(outliers), errors

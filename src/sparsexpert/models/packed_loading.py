@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.models.checkpoint import Stored, in_memory
 from sparsexpert.models.structure import Matrix, Network, embedding_and_head
-from sparsexpert.schemes.scheme import PackedMatrix
+from sparsexpert.schemes.packed import Packed
 from sparsexpert.storage.packed_file import Contents
 
 
@@ -19,7 +19,7 @@ def unpacking(meta: Network, contents: Contents, dtype: torch.dtype) -> dict[str
     """Return the parameters of a packed file, each unpacked when it is read. Quantised ones count as `dtype`."""
     transposed = {matrix.name for matrix in meta.matrices if matrix.is_transposed}
 
-    def entry(name: str, packed: PackedMatrix) -> Stored:
+    def entry(name: str, packed: Packed) -> Stored:
         own = getattr(torch, packed.kind) if "float" in packed.kind and dtype.itemsize == 2 else dtype
         if name in transposed:
             return Stored((packed.columns, packed.rows), own, lambda: packed.unpack().T.contiguous())
@@ -32,7 +32,7 @@ def assemble(
     config: Any,
     contents: Contents,
     dtype: torch.dtype,
-    install: Callable[[Network, Mapping[Matrix, PackedMatrix]], None],
+    install: Callable[[Network, Mapping[Matrix, Packed]], None],
 ) -> Any:
     """Return the model of `config` with the file's plain tensors in it; `install` puts in the packed matrices."""
     with init_empty_weights():

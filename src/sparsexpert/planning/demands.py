@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from sparsexpert import distributed
 from sparsexpert.compression.allocation import Allocation
 from sparsexpert.compression.domain_statistics import statistics_bytes
-from sparsexpert.compression.sizing import TILES
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.hardware.devices import free_memory
-from sparsexpert.methods.gptq import quantisation_method
+from sparsexpert.methods.quantisation import TILES, quantisation_method
 from sparsexpert.planning.footprint import ROOM, SOLVER, WEIGHTS, WINDOW, Footprint, Sizes
 from sparsexpert.registry import FORMATS, METHODS, Method, Need
 from sparsexpert.settings.commands import AdaptSettings, ExportSettings, PruneSettings
@@ -118,12 +117,12 @@ def for_build(
 def for_export(sizes: Footprint, settings: ExportSettings, tokens: int, itemsize: int) -> Demand:
     """Return what `export` needs. `itemsize` is the bytes of a saved weight."""
     bits = settings.bits or 16
-    work = sizes.solving(quantisation_method(bits, bool(tokens)).needs, tokens)
+    work = sizes.solving(needs := quantisation_method(bits, bool(tokens)).needs, tokens)
     work = {"leave out --data" if hint == SOLVER else hint: size for hint, size in work.items()}
     vocabulary = {WEIGHTS: 6 * sizes.meta.model.get_input_embeddings().weight.numel()}
     form = FORMATS[settings.format]
     size = Allocation.of_bits(sizes.meta, bits, sizes.dtype).nbytes(sizes.meta, itemsize) if form.bits else sizes.whole
     return Demand(
         _added(_largest(work, vocabulary), {WEIGHTS: sizes.offloaded}),
-        {ROOM: size * (1 + form.stores_codes) + _SMALL_FILES},
+        sizes.run_state_bytes(needs, tokens, False, size * (1 + form.stores_codes) + _SMALL_FILES),
     )

@@ -10,10 +10,12 @@ from typing import Any
 import torch
 
 from sparsexpert import distributed
+from sparsexpert.compression.size_allocation import checked_size
 from sparsexpert.formats.manifest import EXPERT_FOLDER, RUN_FOLDER, read_manifest, run_folder
 from sparsexpert.hardware.devices import choose_device, choose_dtype
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.structure import Network
+from sparsexpert.schemes.sizes import Size
 from sparsexpert.settings.base import Settings
 from sparsexpert.storage.atomic import check_output, output_path
 from sparsexpert.storage.ownership import written_by
@@ -44,6 +46,11 @@ class Run:
     def plain_dtype(self, fetch: bool = True) -> torch.dtype:
         """Return the type of what a packed file holds unpacked. Without `fetch`, as far as the config tells."""
         return self.source.plain_dtype(self.dtype, self.saved_dtype is not None, fetch)
+
+    def checked_size(self, size: Size, fetch: bool) -> int:
+        """Return the bytes of a packed file. A size that the config shows to be too small fetches no weights."""
+        found = checked_size(self.source.meta_model(), size, self.plain_dtype(fetch=False))
+        return checked_size(self.source.meta_model(), size, self.plain_dtype()) if fetch else found
 
     @property
     def seconds(self) -> float:

@@ -11,9 +11,9 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from sparsexpert.kernels.cpu import as_array
 from sparsexpert.kernels.decoding import decode
 from sparsexpert.kernels.jit import threads
-from sparsexpert.kernels.products import as_array
 from sparsexpert.models.structure import Network
 
 _CACHE_NAMES = ("cache", "past_key_values")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from sparsexpert.kernels.operands import BaseOperand
 from sparsexpert.models.structure import Matrix, Network
-from sparsexpert.schemes.scheme import PackedMatrix
+from sparsexpert.schemes.packed import Packed
 
 
 class PackedLinear(nn.Module):
@@ -36,9 +36,7 @@ class PackedEmbedding(nn.Module):
         return (self.operand.rows(ids.flatten(), self.scale.dtype) * self.scale).unflatten(0, ids.shape)
 
 
-def install_packed(
-    lay_out: Callable[..., BaseOperand], network: Network, matrices: Mapping[Matrix, PackedMatrix]
-) -> None:
+def install_packed(lay_out: Callable[..., BaseOperand], network: Network, matrices: Mapping[Matrix, Packed]) -> None:
     """Replace each matrix's module by a packed one. `lay_out` makes a device's operand from a matrix and its bias."""
     shared = cache(lay_out)  # a tied head and its embedding
     for matrix, packed in matrices.items():

@@ -13,9 +13,7 @@ from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.patching import replace_forward
 from sparsexpert.models.structure import Network
 from sparsexpert.runtime.layers import install_packed
-from sparsexpert.schemes.tiles import Tiled
 from sparsexpert.settings.groups import Hardware
-from sparsexpert.storage.packed_file import packed_kinds
 
 
 def _refuse_saving(*_: Any, **__: Any) -> NoReturn:
@@ -24,10 +22,10 @@ def _refuse_saving(*_: Any, **__: Any) -> NoReturn:
 
 def open_on_cpu(source: ModelSource, dtype: torch.dtype) -> Any:
     """Return a packed folder's model on the CPU kernels, with fused decoding where the family allows it."""
-    from sparsexpert.kernels.tile_operand import lay_out  # Numba is slow to import
+    from sparsexpert.kernels.cpu import CpuOperand  # Numba is slow to import
     from sparsexpert.runtime.fused import FusedForward, can_fuse
 
-    model = source.assembled(dtype, partial(install_packed, lay_out))
+    model = source.assembled(dtype, partial(install_packed, CpuOperand))
     if can_fuse(network := Network(model)):
         replace_forward(network.body, FusedForward(network))
     return model
@@ -42,18 +40,14 @@ def open_with_triton(source: ModelSource, dtype: torch.dtype, device: torch.devi
 
 def _open_packed(source: ModelSource, settings: Hardware) -> Any:
     device = choose_device(settings.device)
-    tiled = Tiled.kind in packed_kinds(source.weight_files()[0])
-    if device.type == "cuda" and find_spec("triton") and not tiled:
+    if device.type == "cuda" and find_spec("triton"):
         model = open_with_triton(source, choose_dtype(settings.dtype, device), device)
     elif settings.device in (None, "cpu"):
         model = open_on_cpu(source, choose_dtype(settings.dtype, torch.device("cpu")))
     else:
-        where = (
-            "Models fitted to a size run on the CPU"
-            if tiled
-            else "Packed models run on the CPU, or on CUDA with Triton"
+        raise SparsexpertError(
+            "Packed models run on the CPU, or on CUDA with Triton; otherwise unpack with `export --format hf`."
         )
-        raise SparsexpertError(f"{where}; otherwise unpack with `export --format hf`.")
     model.save_pretrained = _refuse_saving
     return model
 

@@ -1,125 +1,228 @@
-"""A packed matrix: a bitmap and the kept values. docs/packed-format.md has the layout; this is its plain reference."""
+"""A matrix as it is stored and multiplied. docs/packed-format.md has the layout, and this is its plain reference."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-#: Columns go in groups of this many. A group has one scale, and its values start on a byte.
-GROUP_SIZE = 64
-#: Zero bytes after the last value, since kernels load whole vectors.
-TAIL = 128
-KINDS = {"bfloat16": 16, "float16": 16, "int8": 8, "table4": 4}
+from sparsexpert.schemes.tile_kinds import (
+    GROUP_SIZE,
+    HAS_BITMAP,
+    MATRIX_KINDS,
+    MIXED,
+    PLANE,
+    PLANES,
+    SCALE_BYTES,
+    STREAMED_BITS,
+    TILE_KINDS,
+    TILE_ROWS,
+)
+from sparsexpert.schemes.tiles import PADDING, Axis, TileCodes, least_bytes, padded_shape
+
+_TILE = TILE_ROWS * GROUP_SIZE
 
 
 def in_groups(matrix: Tensor) -> Tensor:
     """Return (rows, groups, GROUP_SIZE), with zeros after the last column."""
-    return torch.nn.functional.pad(matrix, (0, -matrix.shape[1] % GROUP_SIZE)).unflatten(1, (-1, GROUP_SIZE))
+    return pad(matrix, (0, -matrix.shape[1] % GROUP_SIZE)).unflatten(1, (-1, GROUP_SIZE))
 
 
-def _with_filler(kept: np.ndarray) -> np.ndarray:
-    """Add a last place to each group, which is taken where the group's count of half-bytes is odd."""
-    return np.concatenate([kept, np.logical_xor.reduce(kept, -1, keepdims=True)], -1)
+def _by_tile(matrix: Tensor, groups: int) -> np.ndarray:
+    """Return (tiles, 8 rows, entries) from a matrix of whole tiles."""
+    bands = matrix.cpu().numpy().reshape(len(matrix) // TILE_ROWS, TILE_ROWS, groups, -1)
+    return bands.swapaxes(1, 2).reshape(-1, TILE_ROWS, bands.shape[3])
+
+
+def _by_row(tiles: np.ndarray, groups: int) -> Tensor:
+    """Undo `_by_tile`."""
+    bands = tiles.reshape(len(tiles) // groups, groups, TILE_ROWS, -1)
+    return torch.from_numpy(bands.swapaxes(1, 2).reshape(len(bands) * TILE_ROWS, -1))
+
+
+def _plane_order(tiles: np.ndarray) -> np.ndarray:
+    """Return (tiles, 64 bytes, 8 bits), or undo that: a byte of a plane holds every eighth column of a row."""
+    return tiles.reshape(-1, TILE_ROWS, 8, 8).swapaxes(2, 3).reshape(-1, PLANE, 8)
+
+
+def _exclusive_sum(counts: np.ndarray) -> np.ndarray:
+    return np.cumsum(counts) - counts
+
+
+def _nibbles(values: np.ndarray) -> np.ndarray:
+    values = np.pad(values.astype(np.uint8), (0, len(values) % 2))
+    return values[::2] | values[1::2] << 4
+
+
+def _from_nibbles(stream: np.ndarray) -> np.ndarray:
+    return np.stack([stream & 15, stream >> 4], 1).ravel()
+
+
+def _stored_bits(kinds: np.ndarray, present: np.ndarray) -> np.ndarray:
+    """Return which of (tiles with a bitmap, rows, bits of a code, columns) are in the stream of codes."""
+    bits = STREAMED_BITS[kinds][STREAMED_BITS[kinds] > 0]
+    return present.astype(bool) & (np.arange(bits.max(initial=0)) < bits[:, None])[:, None, :, None]
 
 
 @dataclass(frozen=True, eq=False)
 class Packed:
-    """A matrix in the packed format. The constructor checks every size, so that no kernel can read out of bounds."""
+    """A stored matrix. Making one checks every size and position, so that no kernel can read outside `values`."""
 
+    #: A key of MATRIX_KINDS.
     kind: str
     rows: int
     columns: int
+    outliers: int
     #: Bytes.
     values: Tensor
-    #: (rows, 8·groups) bytes; none if every weight is stored.
-    bitmap: Tensor | None = None
-    #: (rows, groups) bfloat16, below 16 bits.
-    scales: Tensor | None = None
-    #: (16,) int8: what each half-byte stands for, at 4 bits.
-    table: Tensor | None = None
 
     def __post_init__(self) -> None:
-        if self.kind not in KINDS or not all(type(size) is int and size > 0 for size in (self.rows, self.columns)):
+        sizes, values = (self.rows, self.columns, self.outliers + 1), self.values
+        if self.kind not in MATRIX_KINDS or not all(type(size) is int and size > 0 for size in sizes):
             raise ValueError("its kind or shape is not valid")
-        self._expect("bitmap", self.bitmap is not None, torch.uint8, self.rows, 8 * self.groups)
-        self._expect("scales", self.bits < 16, torch.bfloat16, self.rows, self.groups)
-        self._expect("table", self.bits == 4, torch.int8, 16)
-        dense = self.rows * self.groups * GROUP_SIZE * self.bits // 8
-        self._expect(
-            "values", True, torch.uint8, TAIL + (dense if self.bitmap is None else int(self.row_bytes().sum()))
-        )
-
-    def _expect(self, name: str, present: bool, dtype: torch.dtype, *shape: int) -> None:
-        tensor = getattr(self, name)
-        found = None if tensor is None else (tensor.dtype, tuple(tensor.shape), tensor.is_contiguous(), tensor.is_cpu)
-        if found != ((dtype, shape, True, True) if present else None):
-            raise ValueError(f"the size or type of its {name} is wrong")
-
-    @property
-    def bits(self) -> int:
-        """The bits of a stored value."""
-        return KINDS[self.kind]
-
-    @property
-    def groups(self) -> int:
-        """The number of column groups in a row."""
-        return -(-self.columns // GROUP_SIZE)
-
-    @property
-    def tensors(self) -> dict[str, Tensor]:
-        """The tensors that are present, by name."""
-        parts = {"values": self.values, "bitmap": self.bitmap, "scales": self.scales, "table": self.table}
-        return {name: tensor for name, tensor in parts.items() if tensor is not None}
+        if self.outliers and self.kind != MIXED:
+            raise ValueError("its kind has no outliers")
+        if (values.dtype, values.ndim, values.is_contiguous(), values.device.type) != (torch.uint8, 1, True, "cpu"):
+            raise ValueError("the type of its values is wrong")
+        least = least_bytes(self.rows, self.columns, self.kind == MIXED)
+        if len(values) < least or self.kinds.max() >= MATRIX_KINDS[self.kind].stop:
+            raise ValueError("its values are too few, or name a kind of tile that does not exist")
+        positions, (height, width) = self.streams["positions"].view("<u4"), padded_shape(self.rows, self.columns)
+        if (positions[1:] <= positions[:-1]).any() or (positions.astype(np.int64) >= height * width).any():
+            raise ValueError("its outliers are out of order, or outside it")
 
     @property
     def description(self) -> dict[str, int | str]:
         """What a file's header says of it."""
-        return {"kind": self.kind, "rows": self.rows, "columns": self.columns}
+        return {"kind": self.kind, "rows": self.rows, "columns": self.columns, "outliers": self.outliers}
 
-    def row_bytes(self) -> np.ndarray:
-        """Return how many bytes of values each row has. Offsets are never stored, so none can be wrong."""
-        if self.bitmap is None:
-            return np.full(self.rows, self.groups * GROUP_SIZE * self.bits // 8, np.int64)
-        counts = np.bitwise_count(self.bitmap.numpy().view(np.uint64)).astype(np.int64)
-        return ((counts * self.bits + 7) // 8).sum(1)
+    @property
+    def groups(self) -> int:
+        """The number of tiles in a band of 8 rows."""
+        return -(-self.columns // GROUP_SIZE)
+
+    @cached_property
+    def kinds(self) -> np.ndarray:
+        """Each tile's index into ALL_KINDS, a band after another."""
+        count = -(-self.rows // TILE_ROWS) * self.groups
+        return _from_nibbles(self.values.numpy()[-((count + 1) // 2) :])[:count] + MATRIX_KINDS[self.kind].start
+
+    def tile_sizes(self) -> np.ndarray:
+        """Return (3, tiles): each tile's bytes of planes, its bytes of scales, and its bits in the stream of codes."""
+        planes, stored, sparse = PLANES[self.kinds], np.full(len(self.kinds), _TILE), HAS_BITMAP[self.kinds] > 0
+        if PLANE * planes.sum() > len(self.values):
+            raise ValueError("the size of its values is wrong")
+        bitmaps = self.values.numpy()[: PLANE * planes.sum()].reshape(-1, PLANE)[_exclusive_sum(planes)[sparse]]
+        stored[sparse] = np.bitwise_count(bitmaps.view(np.uint64)).sum(1, np.int64)
+        return np.stack([PLANE * planes, SCALE_BYTES[self.kinds], STREAMED_BITS[self.kinds] * stored])
+
+    @cached_property
+    def streams(self) -> dict[str, np.ndarray]:
+        """The parts of `values`, by name. No offset is stored, so none can be wrong."""
+        (planes, scales, bits), axis = self.tile_sizes().sum(1).tolist(), 2 * (self.kind == MIXED)
+        sizes = {"planes": planes, "codes": (bits + 7) // 8, "scales": scales}
+        sizes |= {"positions": 4 * self.outliers, "outliers": 2 * self.outliers}
+        sizes |= {"rows": axis * self.rows, "columns": axis * self.columns}
+        sizes |= {"padding": PADDING, "kinds": (len(self.kinds) + 1) // 2}
+        if sum(sizes.values()) != len(self.values):
+            raise ValueError("the size of its values is wrong")
+        return dict(zip(sizes, np.split(self.values.numpy(), np.cumsum(list(sizes.values()))[:-1]), strict=True))
+
+    def axis(self, name: str) -> Axis:
+        """Return the order and scales of the "rows" or the "columns"."""
+        if self.kind != MIXED:
+            return Axis(*torch.tensor([[0], [192]], dtype=torch.uint8).expand(2, getattr(self, name)))
+        return Axis(*torch.from_numpy(self.streams[name]).view(2, -1))
+
+    def outlier_list(self) -> tuple[Tensor, Tensor]:
+        """Return the outliers' int64 positions and bfloat16 values."""
+        positions, values = self.streams["positions"].view("<u4"), self.streams["outliers"].view("<i2")
+        return torch.from_numpy(positions.astype(np.int64)), torch.from_numpy(values.copy()).view(torch.bfloat16)
 
     def unpack(self) -> Tensor:
         """Return the (rows, columns) matrix: in its own type at 16 bits, else in float32."""
-        stream, shape = self.values.numpy()[:-TAIL], (self.rows, self.groups, GROUP_SIZE)
-        kept = np.ones(shape, bool)
-        if self.bitmap is not None:
-            kept = np.unpackbits(self.bitmap.numpy(), bitorder="little").view(bool).reshape(shape)
-        if self.table is None:
-            stream = stream.view(np.int16 if self.bits == 16 else np.int8)
-        else:
-            stream, kept = self.table.numpy()[np.stack([stream & 15, stream >> 4], 1).ravel()], _with_filler(kept)
-        codes = np.zeros(kept.shape, stream.dtype)
-        codes.reshape(-1)[np.flatnonzero(kept)] = stream
-        groups = torch.from_numpy(codes[..., :GROUP_SIZE])
-        groups = (
-            groups.view(getattr(torch, self.kind)) if self.scales is None else groups * self.scales.float()[..., None]
-        )
-        return groups.flatten(1)[:, : self.columns].contiguous()
+        return self._unpack_mixed() if self.kind == MIXED else self._unpack_plain()
+
+    def _unpack_plain(self) -> Tensor:
+        tiles, sparse = self.streams["codes"].view("i1" if self.kind == "int8" else "<i2"), HAS_BITMAP[self.kinds] > 0
+        if sparse.any():
+            stored = np.ones((len(sparse), _TILE), bool)
+            stored[sparse] = np.unpackbits(self.streams["planes"], bitorder="little").view(bool).reshape(-1, _TILE)
+            stream, tiles = tiles, np.zeros(stored.size, tiles.dtype)
+            tiles[np.flatnonzero(stored)] = stream
+        matrix = _by_row(tiles.reshape(-1, _TILE), self.groups).view(getattr(torch, self.kind))
+        if self.kind == "int8":
+            scales = _by_row(self.streams["scales"].view("<i2").reshape(-1, TILE_ROWS), self.groups)
+            matrix = (in_groups(matrix) * scales.view(torch.bfloat16).float()[..., None]).flatten(1)
+        return matrix[: self.rows, : self.columns].clone(memory_format=torch.contiguous_format)
+
+    def _unpack_mixed(self) -> Tensor:
+        kinds, planes = self.kinds, self.streams["planes"].reshape(-1, PLANE)
+        codes, firsts = np.zeros((len(kinds), PLANE, 8), np.uint8), _exclusive_sum(PLANES[kinds])
+        for number, kind in enumerate(TILE_KINDS):
+            first = firsts[kinds == number]
+            found = np.zeros((8, len(first), PLANE), np.uint8)
+            for eighth, plane, place, low, width in kind.field_places:
+                found[eighth] |= (planes[first + plane] >> place & 2**width - 1) << low
+            codes[kinds == number] = found.transpose(1, 2, 0)
+        sparse = codes[HAS_BITMAP[kinds] > 0].reshape(-1, TILE_ROWS, 1, GROUP_SIZE)
+        stored = _stored_bits(kinds, sparse)
+        bits = np.zeros(stored.shape, np.uint8)
+        bits[stored] = np.unpackbits(self.streams["codes"], count=np.count_nonzero(stored), bitorder="little")
+        for bit in range(bits.shape[2]):
+            sparse[:, :, 0] |= bits[:, :, bit] << bit + 1
+        codes[HAS_BITMAP[kinds] > 0] = sparse.reshape(-1, PLANE, 8)
+        scales = np.zeros((len(kinds), TILE_ROWS), np.uint8)
+        scales[kinds > 0] = _from_nibbles(self.streams["scales"]).reshape(-1, TILE_ROWS)
+        parts = (_by_row(part, self.groups) for part in (scales, _plane_order(codes)))
+        axes, by_band = (self.axis("rows"), self.axis("columns")), torch.from_numpy(kinds.reshape(-1, self.groups))
+        return TileCodes(*axes, by_band, next(parts), next(parts), *self.outlier_list()).dequantize()
 
 
-def pack(codes: Tensor, scales: Tensor | None = None, table: Tensor | None = None) -> Packed:
-    """Pack 16-bit weights, or int8 codes with their scales; with a table, every code but zero must be in it."""
-    kind = "table4" if table is not None else str(codes.dtype).removeprefix("torch.")
-    codes, bits = codes.cpu(), KINDS[kind]
-    groups = in_groups(codes.contiguous())
-    kept, stream = groups.bool().numpy(), (groups.view(torch.int16) if bits == 16 else groups).numpy()
-    stored = np.count_nonzero(kept)
-    sparse = (kept.size - stored) * bits > kept.size or (bits == 4 and stored < codes.numel())
-    bitmap = torch.from_numpy(np.packbits(kept.reshape(len(kept), -1), 1, "little")) if sparse else None
-    if table is not None:
-        places = np.zeros(256, np.uint8)
-        places[table.numpy().view(np.uint8)] = np.arange(16)
-        stream = places[stream.view(np.uint8)]
-        if sparse:
-            stream, kept = np.pad(stream, [(0, 0), (0, 0), (0, 1)]), _with_filler(kept)
-    stream = np.compress(kept.ravel(), stream) if sparse else stream.ravel()
-    if table is not None:
-        stream = stream[::2] | stream[1::2] << 4
-    values = torch.from_numpy(np.pad(stream.view(np.uint8), (0, TAIL)))
-    return Packed(kind, len(codes), codes.shape[1], values, bitmap, scales, table)
+def _joined(kinds: np.ndarray, *streams: np.ndarray) -> Tensor:
+    parts = *streams, np.zeros(PADDING, np.uint8), _nibbles(kinds)
+    return torch.from_numpy(np.concatenate([part.ravel().view(np.uint8) for part in parts]))
+
+
+def pack_mixed(tiles: TileCodes) -> Packed:
+    """Return a matrix of mixed tiles as it is stored."""
+    kinds, groups = tiles.kinds.cpu().numpy().ravel(), tiles.kinds.shape[1]
+    codes, firsts = _plane_order(_by_tile(tiles.codes, groups)), _exclusive_sum(PLANES[kinds])
+    planes = np.zeros((PLANES[kinds].sum(), PLANE), np.uint8)
+    for number, kind in enumerate(TILE_KINDS):
+        chosen, first = codes[kinds == number], firsts[kinds == number]
+        for eighth, plane, place, low, width in kind.field_places:
+            planes[first + plane] |= (chosen[..., eighth] >> low & 2**width - 1) << place
+    sparse = codes[HAS_BITMAP[kinds] > 0].reshape(-1, TILE_ROWS, 1, GROUP_SIZE)
+    stored = _stored_bits(kinds, sparse & 1)
+    bits = (sparse >> np.arange(1, np.size(stored, 2) + 1, dtype=np.uint8)[:, None] & 1)[stored]
+    values = _joined(
+        kinds,
+        planes,
+        np.packbits(bits, bitorder="little"),
+        _nibbles(_by_tile(tiles.scales, groups)[kinds > 0].ravel()),
+        tiles.outlier_positions.cpu().numpy().astype("<u4"),
+        tiles.outlier_values.cpu().view(torch.int16).numpy(),
+        *(part.cpu().numpy() for part in (*tiles.rows, *tiles.columns)),
+    )
+    return Packed(MIXED, len(tiles.rows.ranks), len(tiles.columns.ranks), len(tiles.outlier_values), values)
+
+
+def pack_plain(codes: Tensor, scales: Tensor | None = None) -> Packed:
+    """Pack (out, in) 16-bit weights, or int8 codes with their (out, groups) bfloat16 scales.
+
+    A tile has a bitmap where that makes it smaller.
+    """
+    (rows, columns), (height, width), bits = codes.shape, padded_shape(*codes.shape), 8 * codes.itemsize
+    integers = pad(codes.view(torch.int16) if bits == 16 else codes, (0, width - columns, 0, height - rows))
+    tiles = _by_tile(integers, width // GROUP_SIZE).reshape(-1, _TILE)
+    stored = (tiles & 0x7FFF if bits == 16 else tiles) != 0  # −0 is a zero too
+    bitmaps = np.packbits(stored, 1, "little")
+    sparse = (_TILE - np.bitwise_count(bitmaps.view(np.uint64)).sum(1, np.int64)) * bits > _TILE
+    stored[~sparse] = True
+    streams = [bitmaps[sparse], np.compress(stored.ravel(), tiles) if sparse.any() else tiles]
+    if scales is not None:
+        streams.append(_by_tile(pad(scales.view(torch.int16), (0, 0, 0, height - rows)), width // GROUP_SIZE))
+    return Packed(str(codes.dtype).removeprefix("torch."), rows, columns, 0, _joined(sparse, *streams))

@@ -1,21 +1,31 @@
 """`Scheme`, which says what a compressed matrix may look like, and `CompressedWeight`, a matrix under one."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from sparsexpert.errors import SparsexpertError
-from sparsexpert.schemes.grids import fit_grid
 from sparsexpert.schemes.masks import select
-from sparsexpert.schemes.packed import GROUP_SIZE, KINDS, TAIL, Packed, in_groups, pack
+from sparsexpert.schemes.packed import Packed, in_groups, pack_mixed, pack_plain
 from sparsexpert.schemes.patterns import Pattern
-from sparsexpert.schemes.tiles import TileCodes, Tiled
+from sparsexpert.schemes.tile_kinds import MIXED
+from sparsexpert.schemes.tiles import TileCodes, least_bytes, padded_shape
 
-#: A matrix as the packed format holds it.
-PackedMatrix = Packed | Tiled
 #: An embedding outgrows a block, so it is rounded this many weights at a time.
 _AT_ONCE = 2**20
+_LARGEST_INT8 = 127
+
+
+def int8_scales(weight: Tensor) -> Tensor:
+    """Return the (out, groups) bfloat16 scales at which each group's largest weight has the largest int8 code."""
+    return (in_groups(weight).abs().amax(-1).float() / _LARGEST_INT8).clamp_min(1e-30).bfloat16()
+
+
+def int8_codes(scaled: Tensor) -> Tensor:
+    """Return the nearest int8 codes, as floats. None is zero, so that rounding leaves the mask as it is."""
+    return scaled.abs().round_().clamp_(1, _LARGEST_INT8).copysign_(scaled)
 
 
 @dataclass(frozen=True)
@@ -24,37 +34,45 @@ class Scheme:
 
     #: The weights to remove. Without a pattern, zeros stay where they are.
     pattern: Pattern | None = None
-    #: A key of `packed.KINDS`, or "tiles". Without one, weights stay floats of the model's type.
+    #: A key of `tile_kinds.MATRIX_KINDS`. Without one, weights stay floats of the model's type.
     grid: str | None = None
-    #: For tiles: λ, the loss that a bit is worth. It gives way where the matrix's bytes would leave `size_range`.
+    #: For mixed tiles: λ, the loss that a bit is worth. It gives way where the matrix's bytes would leave `size_range`.
     price: float = 0.0
     size_range: tuple[int, int] = (0, 0)
+    #: For mixed tiles, in place of those two: the mean bits of a weight that is not zero.
+    bits: int = 0
 
-    def nbytes(self, rows: int, columns: int, itemsize: int) -> int:
-        """Return the most bytes that a matrix takes in a file. Without a grid, each weight takes `itemsize`."""
+    def nbytes(self, rows: int, columns: int, itemsize: int, zeros: int = 0) -> int:
+        """Return the most bytes that a matrix with `zeros` takes in a file. Without a grid, a weight has `itemsize`."""
         if self.grid is None:
             return rows * columns * itemsize
-        if self.grid == Tiled.kind:
+        if self.grid == MIXED and not self.bits:
             return self.size_range[1]
-        size, bits = rows * (columns + -columns % GROUP_SIZE), KINDS[self.grid]
-        pruned = self.pattern.zeros(rows * columns) if self.pattern else 0
-        return (size + (size - pruned) * bits + size // GROUP_SIZE * 20 * (bits < 16)) // 8 + TAIL + 16
+        bits, scale_bits = {MIXED: (self.bits, 1 / 8), "int8": (8, 1 / 4)}.get(self.grid, (16, 0))
+        size, zeros = (
+            math.prod(padded_shape(rows, columns)),
+            self.pattern.zeros(rows * columns) if self.pattern else zeros,
+        )
+        stored = (size - zeros) * bits + size * bool(zeros) + size * scale_bits
+        return least_bytes(rows, columns, self.grid == MIXED) + math.ceil(stored / 8)
 
     def project(self, weight: Tensor) -> "CompressedWeight":
-        """Return the nearest (out, in) matrix of this scheme: the largest weights are kept, and each is rounded."""
+        """Return the nearest (out, in) matrix of this scheme: the largest weights are kept, and each is rounded.
+
+        Mixed tiles are a search and not a rounding; see `methods.rate_distortion`.
+        """
+        assert self.grid != MIXED
         mask = select(weight.abs().float(), self.pattern) if self.pattern else weight.bool()
         if self.grid is None:
             return CompressedWeight(self, weight, mask)
-        if KINDS[self.grid] == 16:
+        if self.grid != "int8":
             return self._lossless(weight * mask if self.pattern else weight, mask)
-        rows = len(weight) if KINDS[self.grid] == 4 else max(1, _AT_ONCE // weight.shape[1])  # a table serves all rows
-        codes, scales = [], []
+        rows, codes, scales = max(1, _AT_ONCE // weight.shape[1]), [], []
         for part, kept in zip(weight.split(rows), mask.split(rows), strict=True):
-            grid, steps, kept = fit_grid(part.float(), kept, KINDS[self.grid], None)
-            nearest = grid.codes(in_groups(part.float()) / steps[..., None]).flatten(1)[:, : weight.shape[1]]
+            scales.append(int8_scales(part))
+            nearest = int8_codes(in_groups(part.float()) / scales[-1][..., None]).flatten(1)[:, : weight.shape[1]]
             codes.append(nearest.mul_(kept).to(torch.int8))
-            scales.append(steps)
-        return CompressedWeight.of_codes(self, torch.cat(codes), torch.cat(scales), grid.table)
+        return CompressedWeight(self, torch.cat(codes), mask, torch.cat(scales))
 
     def _lossless(self, weight: Tensor, mask: Tensor) -> "CompressedWeight":
         for dtype in dict.fromkeys((getattr(torch, str(self.grid)), torch.bfloat16, torch.float16)):
@@ -74,16 +92,8 @@ class CompressedWeight:
     mask: Tensor | None = None
     #: (out, groups) bfloat16.
     scales: Tensor | None = None
-    #: (16,) int8: the codes that occur, at 4 bits.
-    table: Tensor | None = None
-    #: For tiles: what gives `codes` their values and their places.
+    #: For mixed tiles: what gives `codes` their values and their places.
     tiles: TileCodes | None = None
-
-    @classmethod
-    def of_codes(cls, scheme: Scheme, codes: Tensor, scales: Tensor, table: Tensor | None) -> "CompressedWeight":
-        """Return the matrix of codes that are zero where a weight is removed, in the types in which they are stored."""
-        narrow = None if table is None else table.to(torch.int8)
-        return cls(scheme, codes.to(torch.int8), codes.bool(), scales.bfloat16().contiguous(), narrow)
 
     def dequantize(self) -> Tensor:
         """Return the float32 matrix."""
@@ -93,8 +103,6 @@ class CompressedWeight:
             return (in_groups(self.codes) * self.scales.float()[..., None]).flatten(1)[:, : self.codes.shape[1]]
         return self.codes.float() if self.mask is None else self.codes.float() * self.mask
 
-    def pack(self) -> PackedMatrix:
+    def pack(self) -> Packed:
         """Return the matrix as the packed format and its kernels lay it out. The scheme must have a grid."""
-        if self.tiles:
-            return self.tiles.pack()
-        return pack(self.codes, *(None if part is None else part.cpu() for part in (self.scales, self.table)))
+        return pack_mixed(self.tiles) if self.tiles else pack_plain(self.codes, self.scales)

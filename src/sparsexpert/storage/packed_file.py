@@ -2,7 +2,6 @@
 
 import json
 import zlib
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,16 +14,13 @@ from torch import Tensor
 
 from sparsexpert.errors import SparsexpertError, as_user_error, first_line
 from sparsexpert.schemes.packed import Packed
-from sparsexpert.schemes.scheme import PackedMatrix
-from sparsexpert.schemes.tiles import Tiled
+from sparsexpert.storage import packed_v1
 from sparsexpert.storage.tensor_files import as_bytes, file_header, tensor_file
 
 FILE = "packed.safetensors"
-#: Version 2 adds tiled matrices. A file without any is written as version 1, which every release opens.
 FORMAT_VERSION = 2
 _LINE = 64
 _KEY = "sparsexpert"
-_PARTS = ("values", "bitmap", "scales", "table")
 
 
 @dataclass(frozen=True)
@@ -32,7 +28,7 @@ class Contents:
     """The tensors of a packed file."""
 
     #: By module name, each as (out, in).
-    matrices: dict[str, PackedMatrix]
+    matrices: dict[str, Packed]
     #: The rest of the state dict.
     tensors: dict[str, Tensor]
 
@@ -51,16 +47,14 @@ class Parts:
 
     def bits(self) -> dict[str, float]:
         """Return the bits that each matrix takes for a weight."""
-        sizes = Counter[str]()
-        for name, read in self.tensors.items():
-            if (module := name.rpartition(".")[0]) in self.described and name.endswith(_PARTS):
-                sizes[module] += read().nbytes
-        return {name: 8 * sizes[name] / (shape["rows"] * shape["columns"]) for name, shape in self.described.items()}
+        return {
+            name: 8 * self.tensors[f"{name}.values"]().nbytes / (shape["rows"] * shape["columns"])
+            for name, shape in self.described.items()
+        }
 
 
 def _metadata(described: Any, checksum: int) -> dict[str, str]:
-    version = FORMAT_VERSION if any(matrix["kind"] == Tiled.kind for matrix in described.values()) else 1
-    return {_KEY: json.dumps({"format_version": version, "matrices": described, "checksum": checksum})}
+    return {_KEY: json.dumps({"format_version": FORMAT_VERSION, "matrices": described, "checksum": checksum})}
 
 
 def header_bytes(meta: dict[str, Tensor], described: Any) -> int:
@@ -70,23 +64,19 @@ def header_bytes(meta: dict[str, Tensor], described: Any) -> int:
 
 def flatten(contents: Contents) -> tuple[dict[str, Tensor], Any]:
     """Return the tensors of a file, and its description of the matrices."""
-    tensors = dict(contents.tensors)
-    for name, matrix in contents.matrices.items():
-        tensors |= {f"{name}.{part}": tensor for part, tensor in matrix.tensors.items()}
+    tensors = contents.tensors | {f"{name}.values": matrix.values for name, matrix in contents.matrices.items()}
     return tensors, {name: matrix.description for name, matrix in contents.matrices.items()}
 
 
-def unflatten(tensors: dict[str, Tensor], described: Any) -> Contents:
+def unflatten(tensors: dict[str, Tensor], described: Any, version: int = FORMAT_VERSION) -> Contents:
     """Undo `flatten`. The parts of packed matrices are taken out of `tensors`."""
-    matrices: dict[str, PackedMatrix] = {}
+    matrices: dict[str, Packed] = {}
     for name, shape in described.items():
         try:
-            if shape["kind"] == Tiled.kind:
-                sizes = {key: value for key, value in shape.items() if key != "kind"}
-                matrices[name] = Tiled(**sizes, values=tensors.pop(f"{name}.values"))
+            if version == 1:
+                matrices[name] = packed_v1.convert(name, tensors, **shape)
             else:
-                parts: dict[str, Any] = {part: tensors.pop(f"{name}.{part}", None) for part in _PARTS}
-                matrices[name] = Packed(**shape, **parts)
+                matrices[name] = Packed(**shape, values=tensors.pop(f"{name}.values"))
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
     return Contents(matrices, tensors)
@@ -135,12 +125,15 @@ def read_packed(folder: Path) -> Contents:
     try:
         with safe_open(file, "pt", backend="pread") as opened:
             header = json.loads(opened.metadata()[_KEY])
-            if header["format_version"] not in (1, FORMAT_VERSION):
-                raise SparsexpertError(f"{file} has format version {header['format_version']}; upgrade sparsexpert.")
-            tensors = _read_together(opened, file.stat().st_size)
+            if (version := header["format_version"]) not in (1, FORMAT_VERSION):
+                raise SparsexpertError(f"{file} has format version {version}; upgrade sparsexpert.")
+            if version == 1:  # apart, so that each is freed once it is converted
+                tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
+            else:
+                tensors = _read_together(opened, file.stat().st_size)
         if _checksum(sorted(tensors.items()), header["matrices"]) != header["checksum"]:
             raise ValueError("its checksum differs")
-        return unflatten(tensors, header["matrices"])
+        return unflatten(tensors, header["matrices"], version)
     except (SafetensorError, OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
         raise SparsexpertError(f"{file} is damaged ({first_line(error)}); copy or export it again.") from None
 

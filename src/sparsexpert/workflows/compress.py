@@ -7,7 +7,7 @@ from typing import Any
 
 from sparsexpert import distributed
 from sparsexpert.compression.allocation import chosen_matrices, refuse_fewer_zeros
-from sparsexpert.compression.size_allocation import checked_size, size_limits, size_notes
+from sparsexpert.compression.size_allocation import size_limits, size_notes
 from sparsexpert.experiments.bound_search import search_size
 from sparsexpert.models.families import refuse_mixture
 from sparsexpert.models.loading import ModelSource
@@ -48,8 +48,9 @@ def compress(
     matrices = chosen_matrices(meta, settings)
     inputs = find_data(data, eval_data, settings, source.positions, capped=True)
     run = start_run("compress", source, settings, out, inputs.files)
+    size = run.checked_size(settings.size, fetch=not settings.dry_run) if settings.size else 0
     dtype = run.plain_dtype(fetch=not settings.dry_run)
-    size = checked_size(meta, settings.size, dtype) if settings.size else size_limits(meta, dtype)[1]
+    size = size or size_limits(meta, dtype)[1]
     splits = load_splits(source, inputs, narrowed(SplitOptions, settings, validation=settings.searches))
     plan = plan_run(run, settings, splits, partial(for_compress, size=size))
     if settings.dry_run:

@@ -9,7 +9,7 @@ from typing import Any
 from sparsexpert import distributed
 from sparsexpert.compression.allocation import chosen_matrices, refuse_fewer_zeros
 from sparsexpert.compression.domain_statistics import compress_from_statistics, prune_from_statistics
-from sparsexpert.compression.size_allocation import checked_size, size_notes
+from sparsexpert.compression.size_allocation import size_notes
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.formats.manifest import Manifest
 from sparsexpert.formats.writers import SaveRequest
@@ -68,7 +68,7 @@ def build(
                 f"--size needs refit's statistics, and {store} has {opened.index.method}'s; make a new store."
             )
     run = start_run("domains build", source, settings, out, [opened.path])
-    size = checked_size(meta, settings.size, run.plain_dtype(not settings.dry_run)) if settings.size else None
+    size = run.checked_size(settings.size, fetch=not settings.dry_run) if settings.size else None
     plan = plan_run(run, settings, None, partial(for_build, method=method, size=size))
     if settings.dry_run:
         return replace(plan, output_bytes=size)

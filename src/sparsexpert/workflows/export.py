@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from sparsexpert.calibration.statistics import Statistics
+from sparsexpert.calibration.fisher import FISHER_FRACTION
+from sparsexpert.calibration.statistics import Statistics, with_fisher
 from sparsexpert.compression.allocation import Allocation
 from sparsexpert.compression.pipeline import Compressor, packed_parts
 from sparsexpert.data.prompts import PromptFormat, choose_format
@@ -15,12 +16,12 @@ from sparsexpert.errors import SparsexpertError
 from sparsexpert.evaluation.perplexity import fingerprint
 from sparsexpert.formats.manifest import Manifest, read_manifest, read_seen, saved_format
 from sparsexpert.formats.writers import SaveRequest
-from sparsexpert.methods.gptq import quantisation_method
+from sparsexpert.methods.quantisation import quantisation_method
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.zeros import Zeros
 from sparsexpert.planning.demands import for_export
 from sparsexpert.planning.plans import plan_run, takes_dry_run
-from sparsexpert.registry import FORMATS, resolve
+from sparsexpert.registry import FORMATS, Need, resolve
 from sparsexpert.results import ExportResult, Plan
 from sparsexpert.runs.data_splits import DataInputs, load_splits
 from sparsexpert.runs.publishing import describe, manifest_of, staged_expert, write_run
@@ -84,7 +85,10 @@ def export(
         scores = Scoreboard(run, splits, network) if splits else None
         if form.stores_codes:
             allocation, method = Allocation.of_bits(network, bits, run.dtype), quantisation_method(bits, has_data)
-            notes += Compressor(network, method, allocation, Statistics(examples)).run(state)
+            statistics = Statistics(examples)
+            if Need.FISHER in method.needs:
+                statistics = with_fisher(network, examples, FISHER_FRACTION, state)
+            notes += Compressor(network, method, allocation, statistics).run(state)
             packed = packed_parts(network, state)
         notes += resolve(form.writer)(SaveRequest(folder, network, source, run.saved_dtype, prompts, (), bits, packed))
         del network

@@ -13,10 +13,8 @@ from sparsexpert.hardware.devices import free_memory
 from sparsexpert.results import Speed, SpeedResult
 from sparsexpert.runtime.loading import open_model
 from sparsexpert.runtime.timing import tokens_per_second
-from sparsexpert.schemes.tiles import Tiled
 from sparsexpert.settings.base import validate
 from sparsexpert.settings.commands import SpeedSettings
-from sparsexpert.storage.packed_file import packed_kinds
 
 
 def speed(model: str | Path, *, config: str | Path | None = None, **options: Any) -> SpeedResult:
@@ -52,6 +50,5 @@ def speed(model: str | Path, *, config: str | Path | None = None, **options: Any
     if source.is_packed and ours.device.type == "cpu":
         from sparsexpert.kernels.emitter import path
 
-        tiled = Tiled.kind in packed_kinds(source.weight_files()[0])
-        hardware += f", {'AVX2' if tiled and path() == 'AVX-512' else path()} kernels"
+        hardware += f", {path()} kernels"
     return SpeedResult(found, settings.prompt_tokens, settings.max_new_tokens, hardware, notes)

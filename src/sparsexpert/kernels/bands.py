@@ -1,0 +1,46 @@
+"""Emitting the loop over one band of a packed matrix: a row of tiles, which is 8 rows of weights."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from sparsexpert.kernels.emitter import F32, I8, I64, Emitter
+from sparsexpert.schemes.tile_kinds import ALL_KINDS, TILE_ROWS
+
+#: A float32 for each row of a band.
+ROWS = ir.VectorType(F32, TILE_ROWS)
+
+
+class Band(Emitter):
+    """Holds a cursor into each stream. `band` is the address of a row of `Layout.bands`."""
+
+    def __init__(self, builder: Any, band: Any, groups: Any) -> None:
+        super().__init__(builder)
+        self.groups, self.wide = groups, self.path == "AVX-512"
+        self.kinds, *streams = (self.load(I64, band, 8 * index) for index in range(4))
+        self.planes, self.scales, self.codes = (cgutils.alloca_once_value(builder, start) for start in streams)
+
+    def take(self, cursor: Any, size: Any) -> Any:
+        """Return a cursor's place, and move it on by `size`."""
+        place = self.b.load(cursor)
+        self.b.store(self.b.add(place, I64(size) if isinstance(size, int) else size), cursor)
+        return place
+
+    def walk(
+        self, numbers: Iterable[int], use: Callable[[Any, Any], None], then: Callable[[Any], None] | None = None
+    ) -> None:
+        """Emit `use(kind, group)` for each tile whose kind is among `numbers`, and `then(group)` for every tile."""
+        b = self.b
+        with cgutils.for_range(b, self.groups) as loop:
+            found, done = self.load(I8, self.kinds, loop.index), b.append_basic_block()
+            switch = b.switch(found, done)
+            for number in numbers:
+                switch.add_case(I8(number), block := b.append_basic_block())
+                b.position_at_end(block)
+                use(ALL_KINDS[number], loop.index)
+                b.branch(done)
+            b.position_at_end(done)
+            if then:
+                then(loop.index)

@@ -1,0 +1,104 @@
+"""What compiled Python calls to reach the vector code, raw memory and bfloat16. Addresses are int64."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from sparsexpert.kernels.bands import ROWS
+from sparsexpert.kernels.emitter import F32, I16, I32, I64
+from sparsexpert.kernels.mixed_tiles import MixedBand
+from sparsexpert.kernels.plain_tiles import PlainBand
+
+
+def _procedure(count: int, emit: Callable[..., None]) -> tuple[Any, Callable[..., Any]]:
+    """Return the definition of an intrinsic that takes `count` integers. `emit` gets a builder and those."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        emit(builder, *arguments)
+        return context.get_dummy_value()
+
+    return types.none(*[types.int64] * count), generate
+
+
+@intrinsic
+def dot_mixed(_: Any, band: Any, groups: Any, codes: Any, steps: Any, out: Any) -> Any:
+    """Add `MixedBand.dot` to the 8 floats at `out`."""
+
+    def emit(builder: Any, band: Any, groups: Any, codes: Any, steps: Any, out: Any) -> None:
+        code = MixedBand(builder, band, groups)
+        code.add_to(code.pointer(ROWS, out), code.dot(codes, steps))
+
+    return _procedure(5, emit)
+
+
+@intrinsic
+def dot_plain(_: Any, band: Any, groups: Any, x: Any, out: Any) -> Any:
+    """Add `PlainBand.dot` to the 8 floats at `out`."""
+
+    def emit(builder: Any, band: Any, groups: Any, x: Any, out: Any) -> None:
+        code = PlainBand(builder, band, groups)
+        code.add_to(code.pointer(ROWS, out), code.dot(x))
+
+    return _procedure(4, emit)
+
+
+@intrinsic
+def unpack_mixed(_: Any, band: Any, groups: Any, out: Any) -> Any:
+    """Run `MixedBand.unpack`."""
+    return _procedure(3, lambda builder, band, groups, out: MixedBand(builder, band, groups).unpack(out))
+
+
+@intrinsic
+def unpack_plain(_: Any, band: Any, groups: Any, out: Any) -> Any:
+    """Run `PlainBand.unpack`."""
+    return _procedure(3, lambda builder, band, groups, out: PlainBand(builder, band, groups).unpack(out))
+
+
+@intrinsic
+def call(_: Any, function: Any, arguments: Any) -> Any:
+    """Call the C function at an address with a tuple of integers."""
+
+    def emit(context: Any, b: Any, _: Any, given: Any) -> Any:
+        signature = ir.FunctionType(ir.VoidType(), [I64] * len(arguments))
+        b.call(b.inttoptr(given[0], signature.as_pointer()), cgutils.unpack_tuple(b, given[1]))
+        return context.get_dummy_value()
+
+    return types.none(types.int64, types.UniTuple(types.int64, len(arguments))), emit
+
+
+@intrinsic
+def pointer_to(_: Any, address: Any, kind: Any) -> Any:
+    """Return an address as a pointer to a NumPy scalar type."""
+    pointer = types.CPointer(kind.dtype)
+
+    def emit(context: Any, b: Any, _: Any, arguments: Any) -> Any:
+        return b.inttoptr(arguments[0], context.get_value_type(pointer))
+
+    return pointer(types.int64, kind), emit
+
+
+@intrinsic
+def as_float32(_: Any, value: Any) -> Any:
+    """Return a float32, or the bits of a bfloat16, as float32."""
+
+    def emit(_: Any, b: Any, __: Any, arguments: Any) -> Any:
+        return arguments[0] if value == types.float32 else b.bitcast(b.shl(b.zext(arguments[0], I32), I32(16)), F32)
+
+    return types.float32(value), emit
+
+
+@intrinsic
+def as_element(_: Any, value: Any, like: Any) -> Any:
+    """Return a float32 as an element of the array or pointer `like`: itself, or the bits of the nearest bfloat16."""
+
+    def emit(_: Any, b: Any, __: Any, arguments: Any) -> Any:
+        if like.dtype == types.float32:
+            return arguments[0]
+        bits = b.bitcast(arguments[0], I32)
+        return b.trunc(b.lshr(b.add(bits, b.add(b.and_(b.lshr(bits, I32(16)), I32(1)), I32(0x7FFF))), I32(16)), I16)
+
+    return like.dtype(types.float32, like), emit

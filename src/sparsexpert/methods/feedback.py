@@ -1,0 +1,154 @@
+"""Rounding a matrix with its errors fed back on both sides (after YAQA, arXiv 2505.22988), for any grid.
+
+Errors go to later columns as in GPTQ (arXiv 2210.17323), and to later blocks of rows. A block of a group of columns
+needs only those above it and to its left, so the blocks of one anti-diagonal are rounded together.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from sparsexpert.errors import NotFiniteError
+from sparsexpert.methods.base import diagonal
+from sparsexpert.methods.conditioning import unit_diagonal
+from sparsexpert.schemes.tile_kinds import GROUP_SIZE, TILE_ROWS
+from sparsexpert.schemes.tiles import Axis
+
+#: The fraction of its diagonal that is added to H, and of its diagonal's mean that is added to G's.
+DAMPING, FLOOR = 0.1, 0.1
+#: Rows in one block do not compensate for each other.
+BLOCK_ROWS = 32
+#: Without feedback between rows, this many are solved at once.
+_INDEPENDENT_ROWS = 2048
+#: Takes (rows, 64) targets, the cost of a squared error in each, the (blocks, 64, 64) feedback within the group, and
+#: the same part of each further matrix. Returns the rounded targets, each one's error when it was rounded, and then
+#: whatever is to be kept, as (rows, any).
+Rounder = Callable[..., Sequence[Tensor]]
+
+
+@dataclass(frozen=True)
+class Side:
+    """The rows or the columns of a matrix: sorted, scaled and padded to whole blocks."""
+
+    axis: Axis
+    #: What a squared error costs once the later blocks have compensated for it, as a factor for each row.
+    costs: Tensor
+    #: Strictly upper triangular in blocks: how much of each row's error the later ones take on. None for a diagonal.
+    feedback: Tensor | None
+
+
+def _exponents(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the scales of the rows and columns, as `Axis` has them, under which the weights look standard Gaussian."""
+    sizes, columns = weight.abs(), weight.new_ones(weight.shape[1])
+    present = sizes.sign()
+    counts = [present.sum(dimension).clamp_min(1) for dimension in (1, 0)]
+    for _ in range(3):
+        rows = (sizes @ columns.reciprocal()).div_(0.8 * counts[0]).clamp_min(2**-24)
+        columns = (rows.reciprocal() @ sizes).div_(0.8 * counts[1]).clamp_min(2**-7)
+    row_exponents, column_exponents = ((8 * s.log2() + 192).round().clamp(0, 255).byte() for s in (rows, columns))
+    return row_exponents, column_exponents
+
+
+def _side(curvature: Tensor, exponents: Tensor, damping: float, floor: float, block: int, multiple: int) -> Side:
+    """`curvature` is H, G or a diagonal. The most costly rows come first, so that the most are left to compensate."""
+    own, size = diagonal(curvature), len(exponents)
+    added = damping * own + floor * own.mean() + 1e-30
+    costs = (own + added) * Axis(exponents, exponents).scales.square()
+    axis = Axis((costs.argsort(descending=True, stable=True).argsort() * 256 // size).byte(), exponents)
+    order, padding = axis.order, -size % multiple
+    if curvature.ndim == 1:
+        return Side(axis, pad(costs[order], (0, padding), value=1e-30), None)
+    backward = order.flip(0)
+    matrix = curvature.index_select(0, backward).index_select(1, backward)
+    matrix.diagonal().add_(added[backward])
+    factor, failed = torch.linalg.cholesky_ex(unit_diagonal(matrix)[0])
+    if failed and damping < DAMPING:  # too near singular for float32
+        return _side(curvature, exponents, DAMPING, floor, block, multiple)
+    del matrix
+    factor = factor.flip(0, 1)  # the matrix is factor · factorᵀ
+    roots = pad(costs[order].sqrt(), (0, padding), value=1e-15)
+    factor = pad(factor, (0, padding, 0, padding))
+    factor.diagonal()[size:] = 1
+    count = len(factor) // block
+    corners = factor.view(count, block, count, block).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+    upper = torch.linalg.solve_triangular(factor, torch.eye(len(factor), device=factor.device), upper=True)
+    feedback = (corners @ upper.view(count, block, -1)).flatten(0, 1) if block > 1 else upper.mul_(corners[:, 0])
+    feedback.view(count, block, count, block).diagonal(dim1=0, dim2=2).zero_()
+    return Side(axis, corners.square().sum(2).flatten() * roots.square(), feedback.mul_(roots[:, None]).div_(roots))
+
+
+def sides(weight: Tensor, hessian: Tensor | None, fisher: Tensor | None, damping: float = 1.0) -> tuple[Side, Side]:
+    """Return the rows and the columns of an (out, in) weight. `damping` multiplies the usual damping of H.
+
+    Without H or G, an error costs the same in every column or row, relative to its scale.
+    """
+    rows, columns = _exponents(weight)
+    hessian, least = (Axis(columns, columns).scales ** -2, 0.0) if hessian is None else (hessian, 1e-8)
+    fisher, floor = (Axis(rows, rows).scales ** -2, 0.0) if fisher is None else (fisher, FLOOR)
+    block = BLOCK_ROWS if fisher.ndim == 2 else TILE_ROWS
+    found = (
+        _side(fisher, rows, 0, floor, block, block),
+        _side(hessian, columns, damping * DAMPING, least, 1, GROUP_SIZE),
+    )
+    if not torch.stack([side.costs.sum() for side in found]).isfinite().all():
+        raise NotFiniteError("The model's activations or gradients are not finite; try --dtype float32.")
+    return found
+
+
+def _wavefront(
+    rounder: Rounder, rows: Tensor | None, columns: Side, row_costs: Tensor, weight: Tensor, *further: Tensor
+) -> list[Tensor]:
+    """Return what the rounder keeps of sorted and scaled rows, each with the rows as its first axis."""
+    height, groups, across = len(weight), weight.shape[1] // GROUP_SIZE, columns.feedback
+    size = height if rows is None else BLOCK_ROWS
+    shape = (blocks := height // size), size, groups, GROUP_SIZE
+    # Along an anti-diagonal the blocks of rows go up, so what is kept by group is stored from the last group down.
+    into_group, within = None, weight.new_zeros(groups, GROUP_SIZE, GROUP_SIZE)
+    if across is not None:
+        into_group = across.unflatten(1, (groups, GROUP_SIZE)).transpose(0, 1).flip(0)
+        within = across.view(groups, GROUP_SIZE, groups, GROUP_SIZE).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+    into_block = None if rows is None else rows.T.reshape(blocks, size, height)
+    column_errors, kept = weight.new_zeros(shape), list[Tensor]()
+    row_errors = weight.new_zeros(groups, blocks * (rows is not None), size, GROUP_SIZE)
+    for front in range(blocks + groups - 1):
+        first, end = max(0, front - groups + 1), min(blocks, front + 1)
+        block = torch.arange(first, end, device=weight.device)
+        group, stored = front - block, slice(groups - 1 - front + first, groups - 1 - front + end)
+        at, left, above = (block, slice(None), group), (front - first) * GROUP_SIZE, (end - 1) * size
+        targets = wanted = weight.view(shape)[at]
+        if into_block is not None:
+            wanted.baddbmm_(into_block[first:end, :, :above], row_errors[stored].flatten(1, 2)[:, :above], alpha=-1)
+        if into_group is not None:
+            targets = wanted.baddbmm(
+                column_errors[first:end].flatten(2)[..., :left], into_group[stored, :left], alpha=-1
+            )
+        costs = row_costs.view(blocks, size, 1)[first:end] * columns.costs.view(groups, 1, GROUP_SIZE)[group]
+        beside = (matrix.view(shape)[at].flatten(0, 1) for matrix in further)
+        results = rounder(targets.flatten(0, 1), costs.flatten(0, 1), within[group], *beside)
+        rounded, column_errors[at], *found = (result.unflatten(0, (-1, size)) for result in results)
+        kept = kept or [part.new_zeros(blocks, size, groups, part.shape[2]) for part in found]
+        for whole, part in zip(kept, found, strict=True):
+            whole[at] = part
+        if into_block is not None:
+            row_errors[groups - 1 - group, block] = wanted - rounded
+    return [whole.view(height, -1) for whole in kept]
+
+
+def round_with_feedback(weight: Tensor, rows: Side, columns: Side, rounder: Rounder, *further: Tensor) -> list[Tensor]:
+    """Round an (out, in) weight, divided by its scales. Returns what `rounder` keeps, sorted and padded.
+
+    The `further` matrices have the weight's shape, and the rounder sees them beside it.
+    """
+
+    def arranged(matrix: Tensor) -> Tensor:
+        ordered = matrix.index_select(0, rows.axis.order).index_select(1, columns.axis.order)
+        return pad(ordered, (0, len(columns.costs) - matrix.shape[1], 0, len(rows.costs) - len(matrix)))
+
+    matrices = rows.costs, *map(arranged, ((weight / rows.axis.scales[:, None]).div_(columns.axis.scales), *further))
+    step = len(rows.costs) if rows.feedback is not None else _INDEPENDENT_ROWS
+    parts = zip(*(matrix.split(step) for matrix in matrices), strict=True)
+    solved = [_wavefront(rounder, rows.feedback, columns, *part) for part in parts]
+    return [torch.cat(part) for part in zip(*solved, strict=True)]
