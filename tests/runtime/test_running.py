@@ -50,7 +50,7 @@ def test_a_packed_model_generates_what_the_unpacked_one_does(tmp_path, family, b
     model = sparsexpert.load(folder, dtype="float32")
     tokens = 70 if bits == 16 and family in FUSED else 8  # the fused decoder's cache grows after 64
     ours, expected = (scores(one, tokens=tokens) for one in (model, AutoModelForCausalLM.from_pretrained(plain)))
-    torch.testing.assert_close(ours, expected, atol=2e-4, rtol=1e-4)
+    torch.testing.assert_close(ours, expected, atol=2e-4 if bits > 4 else 0.03, rtol=1e-4)  # int8 activations
     assert len(fused_steps) == (tokens - 1) * (family in FUSED)
 
 
