@@ -34,6 +34,7 @@ RUNS = {
     "efficientxpert": ("adapt", TRAINING | {"recipe": "efficientxpert"}),
     "sharded": ("adapt", TRAINING | {"stream": LAUNCHED}),
     "sharded width": ("adapt", TRAINING | {"stream": LAUNCHED, "sparsity": "width:25%"}),
+    "distilled": ("prune", {"method": "wanda", "distill_tokens": 4096}),
     "store": ("domains", {}),
 }
 
@@ -77,7 +78,9 @@ def run_all(model, mixture, folder):
                 raise KeyboardInterrupt
             return step(*arguments)
 
-        sized = sparsexpert.compress(model, TEXT, folder / "sized", size="28kB", calib_tokens=2048, **OPTIONS)
+        sized = sparsexpert.adapt(
+            model, TEXT, folder / "sized", size="28kB", stream=LAUNCHED, distill_tokens=1024, **OPTIONS, **TRAINING
+        )
         report["sized"] = [sized.bytes, sized.comparison.loss]
 
         stack.enter_context(patch.object(run_state, "SECONDS_BETWEEN_SAVES", 0))

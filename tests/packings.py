@@ -41,7 +41,10 @@ def tile_codes(draw):
     ].unbind(-1)
     codes = below(256, height, width).masked_fill(below(4, height, 1) == 0, 255) % counts  # some rows are all largest
     codes *= (codes & 1) | (1 - sparse)
-    axes = [Axis(below(5, size).byte(), (184 + below(16, size)).byte()) for size in (rows, columns)]
+    axes = [
+        Axis(below(5, size).byte(), (184 + below(16, size)).byte()).refined(draw(st.sampled_from([0.25, 99])))
+        for size in (rows, columns)
+    ]
     positions = below(height * width, draw(st.integers(0, 9))).unique()
     outliers = torch.randn(len(positions), generator=chance).bfloat16()
     return TileCodes(*axes, kinds.byte(), below(16, height, width // 64).byte(), codes.byte(), positions, outliers)
@@ -61,7 +64,9 @@ def by_the_definition(tiles):
         values[row, columns] = (levels - kind.zero) * kind.unit * TILE_SCALES[int(tiles.scales[row, group])]
     values.view(-1)[tiles.outlier_positions] += tiles.outlier_values.double()
     rows, columns = (axis.ranks.numpy().argsort(kind="stable").argsort() for axis in (tiles.rows, tiles.columns))
-    down, across = (2 ** ((axis.exponents.double() - 192) / 8) for axis in (tiles.rows, tiles.columns))
+    down, across = (
+        2 ** ((axis.exponents.double() - axis.offset) / axis.per_octave) for axis in (tiles.rows, tiles.columns)
+    )
     return values[rows][:, columns] * down[:, None] * across
 
 

@@ -8,6 +8,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+import sparsexpert
 from sparsexpert.calibration.hessians import gather
 from sparsexpert.calibration.walk import walk
 from sparsexpert.compression.pruning import calibrate, prune_network
@@ -169,3 +170,11 @@ def hessians(network, examples, read_only=False):
     found = {}
     walk(network, examples, "", lambda *at: found.update(next(gather(*at, Need.HESSIAN))), read_only)
     return {group: statistics.inputs.hessian for group, statistics in found.items()}
+
+
+def kl(ours, theirs):
+    """Return the KL divergence between two saved models, on text that neither has seen."""
+    ids = torch.tensor(tokenizer()(" ".join(documents(seed=5))).input_ids[:512]).view(-1, 32)
+    with torch.no_grad():
+        ours, theirs = (sparsexpert.load(path, dtype="float32")(ids).logits.log_softmax(-1) for path in (ours, theirs))
+    return float((theirs.exp() * (theirs - ours)).sum(-1).mean())

@@ -8,6 +8,10 @@ from pathlib import Path
 #: A perplexity this many times the reference's is reported as a collapse.
 COLLAPSE = 3.0
 BASE, DENSE_LORA = "base model", "dense LoRA"
+#: The tuned model after a recipe's first step, if that is not the whole of the dense recipe.
+TUNED = "the model before compression"
+#: The names of the phases of training.
+TRAINING, TRAINING_SPARSE, DISTILLING = "Training", "Training the sparse model", "Distilling"
 
 
 def grouped(values: Mapping[str, float]) -> tuple[dict[int, list[float]], dict[str, list[float]]]:
@@ -61,6 +65,23 @@ class Score:
     general: float | None = None
     #: The perplexity with its interval over the scored windows, if there are at least five.
     interval: Estimate | None = None
+    #: In a closing table, the score of the comparison's `task`.
+    task: Estimate | None = None
+
+
+@dataclass(frozen=True)
+class HeldOutTask:
+    """The task that a closing table found in the held-out rows."""
+
+    #: "classification", "choice" or "generation".
+    kind: str
+    #: "accuracy" or "ROUGE-L".
+    metric: str
+    rows: int
+    #: The last model's score over the reference's, resampled on the same rows. None if the reference scores zero.
+    relative: Estimate | None
+    #: The reference is clearly above the majority class, or above zero.
+    learnt: bool
 
 
 @dataclass(frozen=True)
@@ -72,6 +93,9 @@ class Comparison:
     general_protocol: Protocol | None = None
     #: `loss` with its interval, from resampling both models on the same windows.
     gap: Estimate | None = None
+    #: The fraction of the scored tokens at which the last model's likeliest token is the reference's.
+    agreement: float | None = None
+    task: HeldOutTask | None = None
 
     @property
     def loss(self) -> float:
@@ -116,9 +140,12 @@ class ExpertResult:
     notes: list[str] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     report: Path | None = None
-    #: Of a model that was fitted to a size: its weight file's bytes, and each matrix's bits for a weight.
+    #: The size of the weight files.
     bytes: int | None = None
+    #: Of a model that was fitted to a size: each matrix's bits for a weight.
     bits: dict[str, float] = field(default_factory=dict)
+    #: The name of each run of training. An entry of `log` has its index as "phase".
+    phases: list[str] = field(default_factory=list)
     collapsed: bool = field(init=False)
 
     def __post_init__(self) -> None:
@@ -396,6 +423,7 @@ class ExportResult:
     seconds: float
     comparison: Comparison | None
     notes: list[str]
+    samples: list[Sample] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

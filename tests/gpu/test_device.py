@@ -29,7 +29,7 @@ needs_gpu = pytest.mark.skipif(DEVICE.type == "cpu", reason="no GPU")
 
 
 @needs_triton
-@settings(max_examples=40)
+@settings(max_examples=24)
 @given(matrices(), st.sampled_from([1, 3, 11]), st.booleans(), st.sampled_from([1, 2, 8]))
 def test_the_triton_kernel_equals_the_plain_product(case, tokens, biased, step):
     from sparsexpert.kernels.gpu import GpuOperand

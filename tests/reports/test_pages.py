@@ -40,9 +40,9 @@ def look(browser):
 def test_adapt_and_analyze(look, base, tmp_path):
     rows = [{"prompt": f"{number}</dd><script>", "completion": MARKUP} for number in range(20)]
     result = sparsexpert.adapt(base, rows, tmp_path / MARKUP, epochs=1, reference=True)
-    page = look(result.report, 3)
+    page = look(result.report, 2)
     assert page.locator("h2").all_inner_texts() == [
-        "Quality against sparsity",
+        "Quality",
         "Sparsity by layer",
         "Training",
         "Sample outputs",
@@ -56,7 +56,7 @@ def test_adapt_and_analyze(look, base, tmp_path):
 
 
 def test_a_collapse_comes_first(look, tuned, notes, out):
-    page = look(sparsexpert.prune(tuned, notes, out, method="magnitude", sparsity=0.95, **QUICK).report, 2)
+    page = look(sparsexpert.prune(tuned, notes, out, method="magnitude", sparsity=0.95, **QUICK).report, 1)
     assert page.locator("#verdict.alarm").inner_text().startswith("Do not ship")
 
 

@@ -44,7 +44,8 @@ def test_recipes_run_on_every_family(family, recipe, notes, out, tmp_path):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_recipes_learn_and_repeat(recipe, base, notes, tmp_path):
     result, _ = (sparsexpert.adapt(base, notes, tmp_path / name, recipe=recipe, seq_len=32) for name in "ab")
-    assert result.comparison.loss < -0.1 and result.sparsity == pytest.approx(0 if recipe == "dense" else 0.5, abs=1e-3)
+    assert result.comparison.scores[-1].perplexity < 0.9 * result.comparison.scores[0].perplexity
+    assert result.sparsity == pytest.approx(0 if recipe == "dense" else 0.5, abs=1e-3)
     assert tiny.same_weights(tmp_path / "a", tmp_path / "b")
     steps = [entry for entry in result.log if "loss" in entry]
     assert [entry["step"] for entry in steps] == list(range(len(steps))) and all(

@@ -18,13 +18,6 @@ QUICK = {"seq_len": 32, "calib_tokens": 2048, "dtype": "float32"}
 TEXT = tiny.documents(count=200)
 
 
-def kl(ours, theirs):
-    ids = torch.tensor(tiny.tokenizer()(" ".join(tiny.documents(seed=5))).input_ids[:512]).view(-1, 32)
-    with torch.no_grad():
-        ours, theirs = (sparsexpert.load(path, dtype="float32")(ids).logits.log_softmax(-1) for path in (ours, theirs))
-    return float((theirs.exp() * (theirs - ours)).sum(-1).mean())
-
-
 @pytest.fixture(scope="module")
 def small(tuned, tmp_path_factory):
     return sparsexpert.compress(tuned, TEXT, tmp_path_factory.mktemp("sized") / "small", size="28kB", **QUICK)
@@ -52,19 +45,19 @@ def test_the_file_fits_and_quality_rises_with_size(tuned, small, tmp_path):
     smaller = sparsexpert.compress(tuned, TEXT, tmp_path / "smaller", size="20kB", no_eval=True, **QUICK)
     for result, size in ((small, 28_000), (smaller, 20_000)):
         assert 0.98 * size < result.bytes == (result.out / FILE).stat().st_size <= size
-    assert kl(small.out, tuned) < 0.7 * kl(smaller.out, tuned) and small.comparison.loss < 0.05
+    assert tiny.kl(small.out, tuned) < 0.7 * tiny.kl(smaller.out, tuned) and small.comparison.loss < 0.05
     assert small.bits.keys() > sparsexpert.inspect(small.out).matrices.keys()
 
 
 def test_it_beats_rounding_to_four_bits_in_no_more_bytes(tuned, out, tmp_path):
     rounded = sparsexpert.export(tuned, tmp_path / "rounded", bits=4, data=TEXT, **QUICK)
     ours = sparsexpert.compress(tuned, TEXT, out, size=Size(rounded.bytes), **QUICK)
-    assert kl(ours.out, tuned) < kl(rounded.out, tuned)
+    assert tiny.kl(ours.out, tuned) < tiny.kl(rounded.out, tuned)
 
 
 def test_the_saved_model_generates_unpacks_and_is_what_was_scored(small, out):
     unpacked = sparsexpert.export(small.out, out, format="hf").out
-    assert kl(small.out, unpacked) < 1e-6
+    assert tiny.kl(small.out, unpacked) < 1e-6
     ours, theirs = (sparsexpert.generate(path, prompt="the", max_new_tokens=5) for path in (small.out, unpacked))
     assert ours.text == theirs.text != ""
     found = sparsexpert.inspect(small.out)
@@ -141,7 +134,7 @@ def test_a_store_builds_one_file_in_any_order_of_arrival(tuned, tmp_path):
             domains.add(store, topic, tiny.documents(topic, 100), model=tuned, **QUICK)
         result = domains.build(store, tmp_path / f"built{number}", size="28kB", dtype="float32")
         files.append((result.out / FILE).read_bytes())
-    assert files[0] == files[1] and 0.98 * 28_000 < len(files[0]) <= 28_000 and kl(result.out, tuned) < 0.1
+    assert files[0] == files[1] and 0.98 * 28_000 < len(files[0]) <= 28_000 and tiny.kl(result.out, tuned) < 0.1
     assert not any("0.1.0" in note for note in result.notes)
     assert domains.build(store, tmp_path / "sparse", size="24kB", sparsity=0.5).sparsity >= 0.5
 

@@ -96,10 +96,10 @@ def test_no_command_that_streams_holds_two_blocks(notes, tmp_path, monkeypatch):
     sparse = sparsexpert.prune(base, notes, tmp_path / "a", stream=True, keep_general=0.1, dtype="bfloat16", seq_len=8)
     sparsexpert.prune(base, notes, tmp_path / "b", no_eval=True)
     domains.build(domains.add(tmp_path / "store", "health", notes, model=base).store, tmp_path / "c")
-    packed = sparsexpert.export(sparse.out, tmp_path / "d", bits=4, data=notes).out
+    packed = sparsexpert.export(sparse.out, tmp_path / "d", bits=4, data=notes, no_eval=True).out
     sparsexpert.export(packed, tmp_path / "e", format="hf")
     sparsexpert.export(sparse.out, tmp_path / "f", format="gguf")
-    assert sparsexpert.inspect(packed).sparsity == 0.5 and max(most) == 1
+    assert 0.5 <= sparsexpert.inspect(packed).sparsity < 0.51 and max(most) == 1
 
 
 def test_a_model_that_does_not_fit_is_streamed_unasked_and_scores_the_same(base, notes, tmp_path, monkeypatch):

@@ -46,7 +46,9 @@ _MODELS = _option("models", "MODEL", "Hub ids or folders.", nargs="+")
 
 COMMANDS = {
     "demo": Command("adapt SmolLM2-135M to the Python reference, in a few minutes", "DemoSettings", _DEMO_OUT),
-    "adapt": Command("prune and fine-tune a model on your data", "AdaptSettings", _EXPERT, distributed=True),
+    "adapt": Command(
+        "fine-tune a model on your data, and prune it or fit a size", "AdaptSettings", _EXPERT, distributed=True
+    ),
     "prune": Command("prune a model for your data, without training", "PruneSettings", _EXPERT, distributed=True),
     "compress": Command("fit a model into a size, without training", "CompressSettings", _EXPERT, distributed=True),
     "domains": Command("add domains without forgetting: add, list, remove, build, study", None),

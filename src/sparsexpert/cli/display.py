@@ -24,19 +24,29 @@ def _findings(found: Iterable[tables.Table], verdict: Iterable[str], result: Any
     say(f"Report: {result.out / 'report.html'}")
 
 
-def _expert(result: results.ExpertResult) -> None:
+def _verdict(result: results.ExpertResult | results.ExportResult) -> None:
     for sample in result.samples[:1]:
-        for name, text in {"Held-out prompt": sample.prompt[-400:], **sample.outputs}.items():
+        for name, text in {
+            "Held-out prompt": sample.prompt[-400:],
+            "In the data": sample.expected[:400],
+            **sample.outputs,
+        }.items():
             say(f"\n{name}:", "bold")
             say(text.strip())
     say()
+    show_notes(result.notes)
+    if result.comparison:
+        say("\n".join(verdicts.expert_verdict(result)))
+
+
+def _expert(result: results.ExpertResult) -> None:
+    _verdict(result)
     if overlaps := [f"{entry['mask_overlap']:.3%}" for entry in result.log if "mask_overlap" in entry]:
         say(f"Overlap of successive masks: {', '.join(overlaps)}.")
-    show_notes(result.notes)
     say(f"Saved {result.out} with {verdicts.size_and_zeros(result)} in {result.seconds:.0f} s.", "bold")
     if result.report:
         say(f"Report: {result.report}")
-    if result.sparsity > SPARSE_FROM and not result.bytes:
+    if result.sparsity > SPARSE_FROM and not result.bits:
         say("Zeros in a dense file save nothing by themselves; `sparsexpert export` packs them.", "dim")
 
 
@@ -94,8 +104,9 @@ def _show(result: Any) -> None:
         case results.StoreResult():
             show_table(tables.store_table(result))
         case results.ExportResult():
+            _verdict(result)
             size = f"{result.bytes / 1e6:,.1f} MB, {result.bytes / result.dense_bytes:.0%} of dense"
-            say(f"Saved {result.out} in {result.seconds:.0f} s: {size}.", "bold")
+            return say(f"Saved {result.out} in {result.seconds:.0f} s: {size}.", "bold")
         case results.Generation():
             say(f"Saved {result.rows:,} answers in {result.out} in {result.seconds:.0f} s." if result.out else "")
     return show_notes(getattr(result, "notes", ()))

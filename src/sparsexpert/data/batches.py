@@ -2,13 +2,25 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 IGNORE = -100
 T = TypeVar("T")
+
+
+class SoftTargets(NamedTuple):
+    """A teacher's likeliest tokens at each supervised position, as (positions, k). The others have what is left."""
+
+    ids: Tensor
+    probabilities: Tensor
+
+    @classmethod
+    def joined(cls, parts: Iterable["SoftTargets"], device: torch.device) -> "SoftTargets":
+        """Return the positions of all the parts."""
+        return cls(*(torch.cat(tensors).to(device) for tensors in zip(*parts, strict=True)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +31,8 @@ class Example:
     supervised: Tensor
     #: The lengths of alternative endings that close `ids`. Each sees what precedes them all, and none of the others.
     branches: tuple[int, ...] = ()
+    #: For distillation: what is learnt in place of the supervised tokens themselves.
+    soft: SoftTargets | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -38,6 +52,7 @@ class Batch:
     targets: Tensor
     lengths: tuple[int, ...]
     branches: tuple[tuple[int, ...], ...]
+    soft: SoftTargets | None = None
 
 
 def positions_of(length: int, branches: tuple[int, ...]) -> Tensor:
@@ -53,7 +68,8 @@ def pack_sequences(examples: Sequence[Example], device: torch.device) -> Batch:
     supervised = torch.cat([example.supervised for example in examples]) & (positions > 0)
     targets = torch.where(supervised, ids, IGNORE).roll(-1)
     branches = tuple(example.branches for example in examples)
-    return Batch(ids.to(device), positions.to(device), targets.to(device), tuple(map(len, examples)), branches)
+    soft = SoftTargets.joined((e.soft for e in examples if e.soft), device) if examples[0].soft else None
+    return Batch(ids.to(device), positions.to(device), targets.to(device), tuple(map(len, examples)), branches, soft)
 
 
 def pack_all(examples: Iterable[Example], tokens: int, device: torch.device) -> list[Batch]:

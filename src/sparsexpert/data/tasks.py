@@ -11,6 +11,8 @@ from sparsexpert.errors import SparsexpertError
 from sparsexpert.settings.groups import TaskOptions
 
 MOST_CLASSES = 200
+#: Answers count as classes if each has this many rows on average, and none has more characters.
+_ROWS_PER_CLASS, _LONGEST_CLASS = 5, 60
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,19 @@ def own_task(kind: str, records: Sequence[Record], more: Sequence[Record] = ()) 
     elif kind == "choice" and not all(isinstance(record, Pair) and record.options for record in records):
         raise SparsexpertError("--task choice needs options in every row; name them with --choices-column.")
     return Task(kind, kind, list(records), tuple(labels[key] for key in sorted(labels)))
+
+
+def inferred_task(records: Sequence[Record], more: Sequence[Record]) -> Task | None:
+    """Return the task that the records with answers suggest, if there are any. `more` rows help to tell classes."""
+    answered = [record for record in records if not isinstance(record, Document)]
+    if not answered:
+        return None
+    if all(isinstance(record, Pair) and record.options for record in answered):
+        return own_task("choice", answered)
+    answers = [_folded(answer_of(record)) for record in [*answered, *more] if not isinstance(record, Document)]
+    few = 2 <= len(set(answers)) <= min(MOST_CLASSES, len(answers) // _ROWS_PER_CLASS)
+    short = all(0 < len(answer) <= _LONGEST_CLASS for answer in answers)
+    return own_task("classification" if few and short else "generation", answered, more)
 
 
 def digest(tasks: Sequence[Task]) -> str:

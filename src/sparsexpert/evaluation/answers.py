@@ -29,7 +29,8 @@ def _decoded(
     return [encoder.parse(ids).content for ids in generated]
 
 
-def _question(encoder: Encoder, task: Task, record: Record) -> Question:
+def question(encoder: Encoder, task: Task, record: Record) -> Question:
+    """Return the tokens of a record's prompt and of its options, or refuse options that cannot be scored."""
     # "no" is always likelier than "no data", unless each class has to end where it does.
     prompt, options = encoder.options(record, task.options(record), closed=bool(task.labels))
     if not all(options):
@@ -43,7 +44,7 @@ def answer_task(network: Network, encoder: Encoder, task: Task) -> tuple[TaskSco
         tokens = min(task.max_new_tokens, encoder.window // 2)
         given = _decoded(network, encoder, [encoder.prompt(record, tokens) for record in task.records], tokens)
         return text_score(task.name, list(map(answer_of, task.records)), given), given
-    likelihoods = option_likelihoods(network, [_question(encoder, task, record) for record in task.records])
+    likelihoods = option_likelihoods(network, [question(encoder, task, record) for record in task.records])
     options = list(map(task.options, task.records))
     if task.per_character:
         likelihoods = [

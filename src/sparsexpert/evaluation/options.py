@@ -41,7 +41,7 @@ def option_likelihoods(network: Network, questions: Sequence[Question]) -> list[
                     at += len(option) - 1
             every = [option for _, options in taken for option in options]
             targets = torch.tensor([token for option in every for token in option], device=network.device)
-            tokens = log_probabilities(network, hidden_states(network, batch)[places], targets).cpu()
+            tokens = log_probabilities(network, hidden_states(network, batch)[places], targets)[0].cpu()
             if not tokens.isfinite().all():
                 raise NotFiniteError("The model's output is not finite; check its weights, or try --dtype float32.")
             sums = torch.stack([part.sum() for part in tokens.split(list(map(len, every)))])

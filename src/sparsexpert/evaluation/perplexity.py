@@ -33,6 +33,8 @@ class Losses(NamedTuple):
 
     sums: list[float]
     counts: list[int]
+    #: The model's likeliest token in the place of each of those.
+    likeliest: Sequence[int] = ()
 
     @property
     def perplexity(self) -> float:
@@ -51,6 +53,10 @@ class Losses(NamedTuple):
         """Return a model's row of a table."""
         return Score(model, sparsity, self.perplexity, general, self.interval())
 
+    def agreement(self, reference: "Losses") -> float:
+        """Return the fraction of the scored positions at which both models find the same token likeliest."""
+        return float(np.mean(np.equal(self.likeliest, reference.likeliest)))
+
     def gap(self, reference: "Losses") -> Estimate | None:
         """Return the perplexity gap to `reference`, as a fraction, with both resampled on the same windows."""
         return estimate(self._resampled() / reference._resampled() - 1) if len(self.sums) >= _LEAST_WINDOWS else None
@@ -64,10 +70,11 @@ def window_losses(network: Network, examples: Sequence[Example], label: str = "S
             supervised = batch.targets != IGNORE
             hidden = hidden_states(network, batch)[supervised]
             found.append(log_probabilities(network, hidden, batch.targets[supervised]))
-    tokens, counts = -torch.cat(found).cpu().double(), [count_targets([example]) for example in examples]
+    log_p, likeliest = (torch.cat(parts).cpu() for parts in zip(*found, strict=True))
+    tokens, counts = -log_p.double(), [count_targets([example]) for example in examples]
     if not tokens.mean().exp().isfinite():
         raise NotFiniteError("The model's cross-entropy loss is not finite; check its weights, or try --dtype float32.")
-    return Losses([float(part.sum()) for part in tokens.split(counts)], counts)
+    return Losses([float(part.sum()) for part in tokens.split(counts)], counts, likeliest.tolist())
 
 
 def perplexity(network: Network, examples: Sequence[Example], label: str = "Scoring") -> float:

@@ -15,7 +15,7 @@ from sparsexpert.runs.run import Run
 from sparsexpert.runs.scores import Scoreboard
 from sparsexpert.schemes.patterns import Pattern
 from sparsexpert.schemes.sizes import format_bytes
-from sparsexpert.settings.commands import PruneSettings
+from sparsexpert.settings.commands import AdaptSettings, PruneSettings
 from sparsexpert.storage.run_state import RunState
 from sparsexpert.training.executor import RecipeData, discard_work, run_recipe
 from sparsexpert.training.recipes import Step, compress_steps, recipe_steps
@@ -59,7 +59,7 @@ def search_sparsity(
 
     Only that trial's work stays in `state`, so that running it again costs little.
     """
-    offload = scores.offloads or not data.training
+    offload = scores.offloads or not (isinstance(settings, AdaptSettings) or settings.distill_tokens)
     best = shared = settings.model_copy(update={"sparsity": Pattern(1.0)})
 
     def gap_at(fraction: float) -> float:
@@ -93,7 +93,7 @@ def search_size(
         return compress_steps(settings, size, dtype)
 
     def measure(size: int) -> list[float]:
-        network = run_recipe(run.load(offload=True), steps(size), data, state).network
+        network = run_recipe(run.load(scores.offloads or not settings.distill_tokens), steps(size), data, state).network
         return [sparsity(network), scores.validate(network)]
 
     def gap_at(fraction: float) -> float:

@@ -55,7 +55,7 @@ class Manifest(BaseModel):
     export: dict[str, Any] | None = None
     #: Experts of version 0.1.0 have none of the following.
     prompt_format: PromptFormat | None = None
-    #: How many tokens were used for "calibration", and in an epoch of "training".
+    #: How many tokens were used for "calibration" and "distillation", and in an epoch of "training".
     tokens: dict[str, int] = {}
     #: Of a model that was fitted to a size: each matrix's bits for a weight.
     bits: dict[str, float] = {}

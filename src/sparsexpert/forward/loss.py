@@ -1,5 +1,6 @@
 """The output head and its cross-entropy loss, on supervised positions only and a few rows of logits at a time."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,17 +31,32 @@ def _chunking(head: Tensor) -> list[int]:
     return [max(2, size // len(head)) for size in _AT_ONCE.get(head.device.type, _AT_ONCE["other"])]
 
 
-def _cross_entropy(logits: Tensor, wanted: Tensor, cap: float | None, sums: Tensor, entropy: bool, slope: bool) -> None:
-    """Add the rows' loss and entropy to `sums`. With `slope`, overwrite the logits with the loss's gradient."""
+def _cross_entropy(
+    logits: Tensor, wanted: Tensor, weights: Tensor | None, cap: float | None, sums: Tensor, entropy: bool, slope: bool
+) -> None:
+    """Add the rows' loss and entropy to `sums`. With `slope`, overwrite the logits with the loss's gradient.
+
+    `wanted` is (rows, k) tokens. With their probabilities in `weights`, all other tokens count as one more class.
+    """
     log_p = _log_softmax(logits, cap)
-    sums[0] -= log_p.gather(1, wanted).sum()
-    if entropy or slope:
-        p = log_p.exp()
-        if entropy:
-            sums[1] -= log_p.mul_(p).sum()
-        if slope:
-            p.scatter_add_(1, wanted, torch.full_like(wanted, -1, dtype=p.dtype))
-            logits.copy_(p.mul_(1 - torch.tanh(logits / cap).square()) if cap else p)
+    found = log_p.gather(1, wanted)
+    sums[0] -= (found if weights is None else found * weights).sum()
+    if not (entropy or slope or weights is not None):
+        return
+    p = log_p.exp()
+    if entropy:
+        sums[1] -= log_p.mul_(p).sum()
+    if weights is None:
+        p.scatter_add_(1, wanted, torch.full_like(wanted, -1, dtype=p.dtype))
+    else:
+        rest, wanted_rest = (
+            p.scatter_(1, wanted, 0).sum(1, True).clamp_min_(1e-30),
+            (1 - weights.sum(1, True)).clamp_min_(0),
+        )
+        sums[0] -= (wanted_rest * rest.log()).sum()
+        p.mul_(1 - wanted_rest / rest).scatter_(1, wanted, found.exp() - weights)
+    if slope:
+        logits.copy_(p.mul_(1 - torch.tanh(logits / cap).square()) if cap else p)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -54,6 +70,7 @@ class _HeadLoss(torch.autograd.Function):
         ids: Tensor | None,
         head: Tensor,
         targets: Tensor,
+        weights: Tensor | None,
         cap: float | None,
         with_entropy: bool,
     ) -> tuple[Tensor, Tensor]:
@@ -67,8 +84,10 @@ class _HeadLoss(torch.autograd.Function):
             logits = torch.mm(chunk, head.T, out=buffer[: len(chunk)])
             if rows is not None:
                 logits[:, ids] = chunk @ rows.to(chunk.dtype).T
-            for part, wanted in zip(logits.split(piece), targets[start : start + step, None].split(piece), strict=True):
-                _cross_entropy(part, wanted, cap, sums, with_entropy, grad is not None)
+            for number, part in enumerate(logits.split(piece)):
+                own = slice(first := start + number * piece, first + len(part))
+                given = targets[own].long(), None if weights is None else weights[own].float()
+                _cross_entropy(part, *given, cap, sums, with_entropy, grad is not None)
             if grad is not None:
                 grad[start : start + step] = logits @ head
                 if rows is not None and row_grad is not None:
@@ -82,7 +101,7 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         grad, row_grad = ctx.saved_tensors
-        return grad * scale, None if row_grad is None else row_grad * scale, None, None, None, None, None
+        return grad * scale, None if row_grad is None else row_grad * scale, *[None] * 6
 
 
 def _frozen_weight(head: Any) -> Tensor:
@@ -96,36 +115,42 @@ def _cap(network: Network) -> float | None:
 def summed_loss(
     network: Network, batch: Batch, *, entropy: bool = False, trained: TrainedRows | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Return the cross-entropy summed over the batch's targets, and the summed entropy (zero unless asked for)."""
+    """Return the cross-entropy summed over the batch's targets, and the summed entropy (zero unless asked for).
+
+    A batch with soft targets is scored against those, which is the KL divergence from them plus a constant.
+    """
     supervised = batch.targets != IGNORE
     return _HeadLoss.apply(
         hidden_states(network, batch)[supervised],
         trained.rows if trained else None,
         trained.ids if trained else None,
         _frozen_weight(network.model.get_output_embeddings()),
-        batch.targets[supervised],
+        *(batch.soft or (batch.targets[supervised, None], None)),
         _cap(network),
         entropy,
     )
 
 
-def log_probabilities(network: Network, hidden: Tensor, targets: Tensor) -> Tensor:
-    """Return the log probability of each target, given the (targets, width) states that predict them."""
+def predictions(network: Network, hidden: Tensor) -> Iterator[Tensor]:
+    """Yield the float32 log probabilities of the next token for (positions, width) states, some positions at a time."""
     head = network.model.get_output_embeddings()
     step, piece = _chunking(head.weight)
-    return torch.cat(
-        [
-            _log_softmax(logits, _cap(network)).gather(1, wanted)[:, 0]
-            for chunk, ids in zip(hidden.split(step), targets[:, None].split(step), strict=True)
-            for logits, wanted in zip(head(chunk).split(piece), ids.split(piece), strict=True)
-        ]
-    )
+    return (_log_softmax(logits, _cap(network)) for chunk in hidden.split(step) for logits in head(chunk).split(piece))
+
+
+def log_probabilities(network: Network, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the log probability of each target, and the likeliest token in its place, from (targets, width) states."""
+    found, likeliest, first = [], [], 0
+    for log_p in predictions(network, hidden):
+        found.append(log_p.gather(1, targets[first : first + len(log_p), None])[:, 0])
+        likeliest.append(log_p.argmax(1))
+        first += len(log_p)
+    return torch.cat(found), torch.cat(likeliest)
 
 
 def summed_predictions(network: Network, hidden: Tensor) -> Tensor:
     """Return the sum of the next-token distributions of (positions, width) states."""
-    head = network.model.get_output_embeddings()
-    total = torch.zeros(len(head.weight), device=hidden.device)
-    for chunk in hidden.split(_chunking(head.weight)[0]):
-        total += _log_softmax(head(chunk), _cap(network)).exp_().sum(0)
+    total = torch.zeros(len(network.model.get_output_embeddings().weight), device=hidden.device)
+    for log_p in predictions(network, hidden):
+        total += log_p.exp_().sum(0)
     return total

@@ -16,6 +16,11 @@ def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
     vars(module)["forward"] = forward
 
 
+def restore_forward(module: nn.Module) -> None:
+    """Give a module its own forward pass again."""
+    del vars(module)["forward"]
+
+
 @contextmanager
 def patched_forwards(replacements: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
     """Run each module's replacement in place of its forward pass. Hooks on the module still fire."""
@@ -27,6 +32,6 @@ def patched_forwards(replacements: Mapping[nn.Module, Callable[..., Any]]) -> It
     finally:
         for module, earlier in before.items():
             if earlier is None:
-                del vars(module)["forward"]
+                restore_forward(module)
             else:
                 replace_forward(module, earlier)

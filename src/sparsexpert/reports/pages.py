@@ -17,15 +17,17 @@ def _layer_means(values: Mapping[str, float], scale: float = 100) -> list[tuple[
     return [(layer, scale * fmean(group)) for layer, group in sorted(grouped(values)[0].items())]
 
 
-def _smoothed(values: Sequence[float]) -> list[tuple[float, float]]:
+def _smoothed(values: Sequence[float], start: float = 0) -> list[tuple[float, float]]:
     size = 1 + len(values) // _MOST_POINTS
-    return [(first, fmean(values[first : first + size])) for first in range(0, len(values), size)]
+    return [(start + first, fmean(values[first : first + size])) for first in range(0, len(values), size)]
 
 
 def _curves(logs: Mapping[str, Log]) -> Section:
     panels = []
     for kind, label in (("loss", "Cross-entropy loss"), ("entropy", "Entropy")):
-        series = {name: _smoothed([e[kind] for e in log if kind in e]) for name, log in logs.items()}
+        series = {
+            name: _smoothed([e[kind] for e in log if kind in e], log[0]["step"]) for name, log in logs.items() if log
+        }
         panels.append(Panel("Step", label, series))
     return Section("Training", line_figure(panels))
 
@@ -41,13 +43,14 @@ def _by_type(values: Mapping[str, float], scale: float) -> Series:
 
 def expert_page(result: ExpertResult, matrices: Mapping[str, float]) -> str:
     """Return the HTML report of `prune`, `compress` or `adapt`. `matrices` has each matrix's sparsity."""
-    quality = Section("Quality against size" if result.bytes else "Quality against sparsity")
-    if comparison := result.comparison:
-        points: Series = {s.model: [(100 * s.sparsity, s.perplexity)] for s in comparison.scores if not result.bytes}
+    quality = Section("Quality")
+    if result.comparison:
         trials = sorted((t.bytes / 1e6 if t.bytes else 100 * t.sparsity, 100 * t.loss) for t in result.trials)
-        gaps = Panel("Size, MB" if result.bytes else "Zeros, %", "Perplexity gap, %", {"trials": trials})
-        panels = [Panel("Zeros, %", "Held-out perplexity", points), gaps]
-        quality = Section(quality.title, line_figure(panels), [tables.comparison_table(comparison)])
+        gaps = Panel("Size, MB" if result.bits else "Zeros, %", "Perplexity gap, %", {"trials": trials})
+        quality = Section(
+            "Quality", line_figure([gaps] * (len(trials) > 2)), [tables.comparison_table(result.comparison)]
+        )
+    phases = {f"{n + 1}. {name}": [e for e in result.log if e["phase"] == n] for n, name in enumerate(result.phases)}
     zeros = Panel("Layer", "Zeros, %", _by_type(matrices, 100) if result.sparsity > SPARSE_FROM else {})
     layers = line_figure([Panel("Layer", "Bits a weight", _by_type(result.bits, 1)), zeros])
     sections = [
@@ -55,7 +58,7 @@ def expert_page(result: ExpertResult, matrices: Mapping[str, float]) -> str:
         Section("Bits and zeros by layer", layers, [tables.bits_table(result.bits, matrices)])
         if result.bits
         else Section("Sparsity by layer", layers),
-        _curves({result.out.name: result.log}),
+        _curves(phases),
         Section("Sample outputs", samples=result.samples),
     ]
     alarm = result.collapsed or result.bound_met is False

@@ -59,6 +59,13 @@ def comparison_table(comparison: Comparison) -> Table:
     )
     if gap := comparison.gap:
         caption += f" Gap to {comparison.scores[-2].model}: {gap.value:+.1%} ({gap.low:+.1%} to {gap.high:+.1%})."
+    if task := comparison.task:
+        columns.append(f"{task.metric}, %")
+        for row, score in zip(rows, comparison.scores, strict=True):
+            row.append(interval(score.task))
+        caption += f" {task.metric}: higher is better; {task.kind} on {task.rows:,} held-out rows."
+    if comparison.agreement is not None:
+        caption += f" The last two models agree on the likeliest token at {comparison.agreement:.1%} of those tokens."
     if comparison.general_protocol:
         source = comparison.scores[0].model
         columns.append(f"General perplexity, on text from {source}")

@@ -3,7 +3,18 @@
 from statistics import fmean
 
 from sparsexpert.reports.tables import course_name, interval, mean_of_last_quarter
-from sparsexpert.results import BASE, COLLAPSE, DENSE_LORA, AnalysisResult, CompareResult, ExpertResult, StudyResult
+from sparsexpert.results import (
+    BASE,
+    COLLAPSE,
+    DENSE_LORA,
+    DISTILLING,
+    AnalysisResult,
+    CompareResult,
+    ExpertResult,
+    ExportResult,
+    HeldOutTask,
+    StudyResult,
+)
 from sparsexpert.schemes.patterns import SPARSE_FROM
 from sparsexpert.schemes.sizes import format_bytes
 
@@ -13,36 +24,52 @@ def _against(value: float, reference: float) -> str:
     return f"{abs(change):.1%} {'worse' if change > 0 else 'better'}"
 
 
-def size_and_zeros(result: ExpertResult) -> str:
-    """Return an expert's fraction of zeros, after its size if it was fitted to one."""
-    return (f"{format_bytes(result.bytes)} of weights and " if result.bytes else "") + f"{result.sparsity:.1%} zeros"
+def size_and_zeros(result: ExpertResult | ExportResult) -> str:
+    """Return the size of a model's weight files, and its fraction of zeros."""
+    return f"{format_bytes(result.bytes or 0)} of weights and {result.sparsity:.1%} zeros"
 
 
-def remedy(result: ExpertResult) -> str:
+def remedy(result: ExpertResult | ExportResult) -> str:
     """Return what to do about a collapse."""
-    return "Raise --size." if result.bytes else "Lower --sparsity."
+    if isinstance(result, ExportResult):
+        return "Raise --bits."
+    return "Raise --size." if result.bits else "Lower --sparsity."
 
 
-def expert_verdict(result: ExpertResult) -> list[str]:
-    """Return sentences on an expert's perplexity gap, and any warning."""
-    if not result.comparison:
+def _task_verdict(task: HeldOutTask, reference: str) -> str:
+    rows = f"{task.rows:,} held-out rows"
+    if not (task.learnt and task.relative):
+        floor = "zero" if task.kind == "generation" else "the majority class"
+        return f"On {rows} the {task.metric} of {reference} is not clearly above {floor}, so the task shows little."
+    kept = task.relative
+    meaning = "a clear loss" if kept.high < 1 else "a clear gain" if kept.low > 1 else "within noise"
+    return (
+        f"On {rows} it has {kept.value:.0%} of the {task.metric} of {reference} "
+        f"(95% interval {kept.low:.0%} to {kept.high:.0%}), which is {meaning}."
+    )
+
+
+def expert_verdict(result: ExpertResult | ExportResult) -> list[str]:
+    """Return sentences on whether a model is fit to ship: its size, task score, perplexity and general ability."""
+    if not (comparison := result.comparison):
         return [f"The model has {size_and_zeros(result)}. It was not scored, so nothing is known of its quality."]
-    base, reference, ours = (result.comparison.scores[index] for index in (0, -2, -1))
-    lines = [
+    (base, reference, ours), gap = (comparison.scores[index] for index in (0, -2, -1)), comparison.gap
+    lines = [f"Do not ship this model: it has collapsed. {remedy(result)}"] * (comparison.loss + 1 >= COLLAPSE)
+    lines += [
         f"With {size_and_zeros(result)}, perplexity on held-out data is {ours.perplexity:,.2f}: "
-        f"{_against(ours.perplexity, reference.perplexity)} than the {reference.perplexity:,.2f} of {reference.model}."
-    ]
-    gap = result.comparison.gap
-    lines.append(
+        f"{_against(ours.perplexity, reference.perplexity)} than the {reference.perplexity:,.2f} of {reference.model}.",
         f"The 95% interval of that gap is {gap.low:+.1%} to {gap.high:+.1%}."
         if gap
-        else f"That rests on {result.comparison.protocol.tokens:,} tokens, in too few windows for an interval."
-    )
-    if result.collapsed:
-        lines.insert(0, f"Do not ship this model: it has collapsed. {remedy(result)}")
-    if result.bound_met is not None:
+        else f"That rests on {comparison.protocol.tokens:,} tokens, in too few windows for an interval.",
+    ]
+    if isinstance(result, ExpertResult) and result.bound_met is not None:
         lines.append(f"The gap is {'within' if result.bound_met else 'over'} --max-loss.")
-    if result.log and reference is base and result.sparsity > SPARSE_FROM:
+    if comparison.task:
+        lines.append(_task_verdict(comparison.task, reference.model))
+    if comparison.agreement is not None:
+        lines.append(f"Its likeliest next token is that of {reference.model} {comparison.agreement:.0%} of the time.")
+    tuned = isinstance(result, ExpertResult) and set(result.phases) - {DISTILLING}
+    if tuned and reference is base and result.sparsity > SPARSE_FROM:
         lines.append("The base model is untuned, which hides what pruning cost; --reference shows that.")
     if ours.general and base.general:
         lines.append(f"On general text from {base.model} it is {_against(ours.general, base.general)} than that model.")

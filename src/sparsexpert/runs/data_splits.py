@@ -1,5 +1,6 @@
 """From a user's data to the examples of one run: what it learns from, and what it is scored on."""
 
+import math
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,7 +9,7 @@ from typing import Any, TypeVar
 
 from sparsexpert import distributed
 from sparsexpert.calibration.statistics import calibration_budget
-from sparsexpert.data.batches import Example, count_targets, count_tokens, resample, spread
+from sparsexpert.data.batches import Example, count_targets, count_tokens, evenly, resample, spread
 from sparsexpert.data.corpus import read
 from sparsexpert.data.overlap import SeenData, prompt_hashes
 from sparsexpert.data.prompts import PromptFormat, choose_format
@@ -16,7 +17,7 @@ from sparsexpert.data.records import Record, identity
 from sparsexpert.data.sources import Source, as_sources, files_of
 from sparsexpert.data.splits import hold_out
 from sparsexpert.data.suites import Suite, load_suite
-from sparsexpert.data.tasks import Task, own_task
+from sparsexpert.data.tasks import Task, inferred_task, own_task
 from sparsexpert.data.tokens import Encoder, choose_window
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.evaluation.perplexity import EVAL_TOKENS, fingerprint, scored_windows
@@ -28,8 +29,11 @@ from sparsexpert.runtime.generation import generate_general_text
 from sparsexpert.settings.base import PLACEHOLDER
 from sparsexpert.settings.commands import PruneSettings
 from sparsexpert.settings.groups import Columns, SplitOptions, TaskOptions
+from sparsexpert.training.executor import RecipeData
 
 C = TypeVar("C", bound=Columns)
+#: A generated answer may be this many times as long as all but the longest twentieth of the data's.
+_ANSWER_ROOM = 1.5
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ class DataSplits:
     encoder: Encoder
     training: list[Example]
     calibration: list[Example]
-    #: Held out: for the closing comparison, and for choosing a sparsity.
+    #: Held out: for the closing comparison, and for choosing a sparsity, a size or a checkpoint.
     test: list[Example]
     validation: list[Example]
     #: The records behind `test`.
@@ -80,15 +84,26 @@ class DataSplits:
     seen: SeenData
     #: The calibration budget.
     calib_tokens: int
+    #: What a teacher is run on.
+    distillation: list[Example] = field(default_factory=list)
 
     def fingerprint(self) -> list[str]:
         """Return a hash of each split's tokens."""
-        return list(map(fingerprint, (self.training, self.calibration, self.test, self.validation)))
+        return list(map(fingerprint, (self.training, self.calibration, self.test, self.validation, self.distillation)))
 
     @property
     def longest(self) -> int:
         """The most tokens in an example that is learnt from."""
-        return max(map(len, self.training + self.calibration))
+        return max(map(len, self.training + self.calibration + self.distillation))
+
+    def recipe_data(self, new_tokens: Sequence[int] = ()) -> RecipeData:
+        """Return what the steps of a recipe learn from."""
+        stops = self.encoder.stops() if self.distillation else ()
+        return RecipeData(self.training, self.calibration, new_tokens, None, self.distillation, stops, self.validation)
+
+    def with_distillation(self, tokens: int) -> "DataSplits":
+        """Take up to `tokens` tokens of evenly spaced examples for a teacher."""
+        return replace(self, distillation=self._draw(tokens, None) if tokens else [])
 
     def _draw(self, tokens: int | None, shuffle: int | None) -> list[Example]:
         """Without a cap every example is taken, and weighted sources that are too small are repeated."""
@@ -144,10 +159,19 @@ def _usage_notes(encoder: Encoder, settings: SplitOptions, saved: PromptFormat |
     return notes + [f"Prompts have {part}, which is saved with the model." for part in inherited if encoder.stop_ids]
 
 
+def _closing_tasks(test: list[Record], others: list[Record], windows: list[Example]) -> list[Task]:
+    """Return the task in the held-out rows, if they have answers, on no more rows than there are scored `windows`."""
+    if not (task := inferred_task(test, others)):
+        return []
+    lengths = sorted(count_targets([window]) for window in windows)
+    longest = math.ceil(_ANSWER_ROOM * lengths[len(lengths) * 19 // 20])
+    return [replace(task, records=evenly(task.records, len(windows)), max_new_tokens=longest)]
+
+
 def load_splits(
     source: ModelSource, given: DataInputs, settings: SplitOptions, testing: TaskOptions | None = None
 ) -> DataSplits:
-    """Read, split and tokenise. With `testing`, the held-out rows also make a task."""
+    """Read, split and tokenise. Held-out rows with answers make a task: the one in `testing`, or else by their look."""
     if not given.data:
         raise SparsexpertError("No data was given; pass --data with a file or a folder.")
     if given.eval_data and settings.no_eval:
@@ -156,7 +180,10 @@ def load_splits(
     train_tokens = settings.train_tokens if settings.trains else calib_tokens
     settings, data = with_saved_columns(settings, source, given.data)
     own = read(given.eval_data, settings, None if testing and testing.task else settings.eval_tokens or EVAL_TOKENS)
-    wanted, weighted = train_tokens and max(train_tokens, calib_tokens), any(item.weight for item in data)
+    wanted, weighted = (
+        train_tokens and max(train_tokens, calib_tokens, settings.distill_tokens or 0),
+        any(item.weight for item in data),
+    )
     groups, unseen = [[item] for item in data] if weighted else [data], set(map(identity, own.records))
     observe = (lambda record: unseen.discard(identity(record))) if unseen else None
     corpora = [read(group, settings, wanted, observe) for group in groups]
@@ -193,10 +220,17 @@ def load_splits(
     held = [scored_windows(encoder.encode(part), settings.eval_tokens) if part else [] for part in (test, validation)]
     notes += _usage_notes(encoder, settings, saved)
     tasks = [own_task(testing.task, test, records)] if testing and testing.task and test else []
-    tasks = [task.as_asked(testing) for task in tasks or given.suite.tasks] if testing else []
+    tasks = (
+        [task.as_asked(testing) for task in tasks or given.suite.tasks]
+        if testing
+        else _closing_tasks(test, records, held[0])
+    )
     seen = SeenData.of((), seen, earlier) if earlier else seen
     splits = DataSplits(encoder, [], [], held[0], held[1], test, tasks, sources, notes, encoded, seen, calib_tokens)
-    return splits.drawn(train_tokens, round(calib_tokens * (1 - settings.keep_general)))
+    splits = splits.drawn(train_tokens, round(calib_tokens * (1 - settings.keep_general)))
+    if settings.distill_tokens is None:
+        return splits.with_distillation(math.ceil(count_tokens(splits.training) / 2) * settings.validation)
+    return splits.with_distillation(math.ceil(settings.distill_tokens * (1 - settings.keep_general)))
 
 
 def overlap_notes(
@@ -227,11 +261,13 @@ def with_general_text(splits: DataSplits, network: Network, settings: PruneSetti
     ratio = settings.keep_general / (1 - settings.keep_general)
     calibration = round(ratio * count_tokens(splits.calibration))
     training = round(ratio * count_targets(splits.training)) if trains else 0
+    distillation = round(ratio * count_tokens(splits.distillation))
     text = distributed.broadcast_result(
-        lambda: general_text(network, splits.encoder, max(calibration, training), settings.seed + 1)
+        lambda: general_text(network, splits.encoder, max(calibration, training, distillation), settings.seed + 1)
     )
     return replace(
         splits,
         calibration=splits.calibration + spread(text, calibration),
         training=splits.training + spread(text, training),
+        distillation=splits.distillation + (spread(text, distillation) if distillation else []),
     )

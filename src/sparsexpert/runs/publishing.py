@@ -27,13 +27,12 @@ from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.zeros import Zeros
 from sparsexpert.reports.card import model_card
 from sparsexpert.reports.pages import expert_page
-from sparsexpert.results import Comparison, DataSource, ExpertResult, Trial
+from sparsexpert.results import DISTILLING, Comparison, DataSource, ExpertResult, Trial
 from sparsexpert.runs.run import Run
 from sparsexpert.runs.scores import Scoreboard
 from sparsexpert.settings.base import Settings
 from sparsexpert.settings.commands import PruneSettings
 from sparsexpert.storage.atomic import check_vacant, remove_output, staged, write_json
-from sparsexpert.storage.packed_file import FILE as PACKED_FILE
 from sparsexpert.storage.resuming import INCIDENTAL, run_id
 from sparsexpert.training.executor import Outcome
 
@@ -58,6 +57,7 @@ def manifest_of(
     how += [resolved["sparsity"]] if "width" in str(resolved.get("sparsity")) else []
     if "size" in resolved and (resolved["size"] or command == "compress"):
         how = [resolved["size"] or f"within {resolved['max_loss']:.1%}", *filter(None, [resolved["sparsity"]])]
+    how += ["distilled"] * bool(resolved.get("distill_tokens"))
     on = f" on {', '.join(item.name for item in data)}" if data else ""
     step = f"{command} ({', '.join(how)}) of {source.name}{on}: {zeros.sparsity():.1%} zeros"
     return Manifest(
@@ -97,9 +97,9 @@ def write_model(request: SaveRequest) -> dict[str, Any]:
     return {"export": {"format": "packed"}, "bits": request.packed.bits()} if request.packed else {}
 
 
-def packed_bytes(folder: Path) -> int | None:
-    """Return the size of a folder's packed file, if it has one."""
-    return (folder / PACKED_FILE).stat().st_size if (folder / PACKED_FILE).is_file() else None
+def weight_bytes(folder: Path) -> int:
+    """Return the size of the weight files that a format wrote into a folder."""
+    return sum(file.stat().st_size for pattern in ("*.safetensors", "*.gguf") for file in folder.glob(pattern))
 
 
 def publish_expert(
@@ -109,8 +109,9 @@ def publish_expert(
     splits = scores.splits
     encoder, tokens = splits.encoder, {"calibration": count_tokens(splits.calibration)}
     stops, prompts = set[int](), encoder.format
-    if outcome.log:
+    if set(outcome.phases) - {DISTILLING}:
         stops, prompts, tokens["training"] = encoder.stop_ids, encoder.trained_format(), count_tokens(splits.training)
+    tokens |= {"distillation": count_tokens(outcome.taught)} if outcome.taught else {}
     resolved = {"seq_len": encoder.window, "calib_tokens": splits.calib_tokens, "device": run.device.type}
     with staged_expert(run) as folder:
         form = write_model(
@@ -119,7 +120,7 @@ def publish_expert(
         if outcome.adapter:
             shutil.copytree(outcome.adapter, folder / SUBFOLDER)
             name_base(folder / SUBFOLDER, run.source.name if run.source.revision else None, run.source.revision)
-        zeros = Zeros.of(outcome.network)
+        zeros, size = Zeros.of(outcome.network), weight_bytes(folder)
         del outcome.network  # before the saved model is loaded
         scores.add_saved(folder)
         comparison = scores.comparison()
@@ -131,7 +132,7 @@ def publish_expert(
     stored = [f"The expert stores {part} as its default; its card shows it." for part in prompts.describe()]
     notes, report = splits.notes + scores.notes + outcome.notes + stored, run_folder(run.out) / "report.html"
     met = None if settings.max_loss is None or comparison is None else comparison.loss <= settings.max_loss
-    made = trials, outcome.log, notes, scores.samples(), report, packed_bytes(run.out), manifest.bits
+    made = trials, outcome.log, notes, scores.samples(), report, size, manifest.bits, outcome.phases
     result = ExpertResult(run.out, manifest.sparsity, run.seconds, comparison, met, *made)
     write_run(run.out, result, splits.seen, expert_page(result, manifest.matrices))
     return result

@@ -1,42 +1,62 @@
 """The closing table: models side by side on the held-out data."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from sparsexpert import distributed
 from sparsexpert.data.batches import Example
-from sparsexpert.evaluation.answers import Sampler
+from sparsexpert.errors import SparsexpertError
+from sparsexpert.evaluation.answers import Sampler, answer_task, question
+from sparsexpert.evaluation.metrics import relative_performance
 from sparsexpert.evaluation.perplexity import Losses, perplexity, protocol_of, window_losses
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.structure import Network
 from sparsexpert.models.zeros import sparsity
-from sparsexpert.results import Comparison, Sample, Score
+from sparsexpert.results import Comparison, HeldOutTask, Sample, Score, TaskScore
 from sparsexpert.runs.data_splits import DataSplits, general_text
 from sparsexpert.runs.run import Run
 
 GENERAL_SCORE_TOKENS = 2048
-_STREAMED = "The model was read a block at a time, so it generated no samples and has no score on general text."
+_STREAMED = "The model was read a block at a time, so it has no samples, and no score on a task or on general text."
+
+
+class _Row(NamedTuple):
+    score: Score
+    losses: Losses
+    samples: list[str]
+    task: TaskScore | None
 
 
 class Scoreboard:
     """Scores models on the test split, the base model first. Without a test split it does nothing."""
 
     def __init__(self, run: Run, splits: DataSplits, base: Network, seed: int = 0) -> None:
-        """If `base` is whole in memory, models are also scored on text that it generates, and generate samples."""
+        """If `base` is whole in memory, there are also samples, and scores on a task and on text that it generates."""
         self._run, self.splits, self.offloads = run, splits, bool(base.offloader)
         generates = bool(splits.test) and not self.offloads
         self._general: list[Example] = distributed.broadcast_result(
             lambda: general_text(base, splits.encoder, GENERAL_SCORE_TOKENS, seed) if generates else []
         )
         self._sampler = Sampler(splits.encoder, splits.held if generates else [])
-        self._rows: list[tuple[Score, Losses, list[str]]] = []
+        self._rows: list[_Row] = []
         self.notes = [_STREAMED] * bool(splits.test and not generates)
+        self._task = splits.tasks[0] if generates and splits.tasks else None
+        try:
+            for record in self._task.records if self._task and self._task.kind != "generation" else ():
+                question(splits.encoder, splits.tasks[0], record)
+        except SparsexpertError as error:  # nobody asked for the task, so it must not stop the run
+            self._task = None
+            self.notes.append(f"The held-out answers have no task score. {error}")
         self.add(run.source.name, base)
 
-    def _measure(self, name: str, network: Network) -> tuple[Score, Losses, list[str]]:
+    def _measure(self, name: str, network: Network) -> _Row:
         general = perplexity(network, self._general) if self._general else None
         losses = window_losses(network, self.splits.test)
-        return losses.score(name, sparsity(network), general), losses, self._sampler.generate(network)
+        task = answer_task(network, self.splits.encoder, self._task)[0] if self._task else None
+        score = replace(losses.score(name, sparsity(network), general), task=task.main if task else None)
+        return _Row(score, losses, self._sampler.generate(network), task)
 
     def validate(self, network: Network) -> float:
         """Return the perplexity on the validation split. Rank zero scores, and the others wait for it."""
@@ -59,14 +79,19 @@ class Scoreboard:
         """Return the rows, with the gap between the last two."""
         if not self._rows:
             return None
-        scores, losses, _ = zip(*self._rows, strict=True)
+        (reference, ours), task = self._rows[-2:], None
+        if self._task and ours.task and reference.task:
+            found = relative_performance([ours.task], [reference.task], reference.score.model)
+            metric, rows = next(iter(ours.task.metrics)), len(ours.task.rows)
+            task = HeldOutTask(self._task.kind, metric, rows, found.every_task, not found.left_out)
         general = protocol_of(self._general, len(self._general[0])) if self._general else None
         protocol = protocol_of(self.splits.test, self.splits.encoder.window)
-        return Comparison(list(scores), protocol, general, losses[-1].gap(losses[-2]))
+        gap, agreement = ours.losses.gap(reference.losses), ours.losses.agreement(reference.losses)
+        return Comparison([row.score for row in self._rows], protocol, general, gap, agreement, task)
 
     def samples(self) -> list[Sample]:
         """Return what each model generated."""
         outputs: dict[str, list[str]] = {}
-        for score, _, texts in self._rows:
+        for score, _, texts, _ in self._rows:
             outputs[score.model + " (saved)" * (score.model in outputs)] = texts
         return self._sampler.samples(outputs)

@@ -1,6 +1,6 @@
 """A matrix as it is stored and multiplied. docs/packed-format.md has the layout, and this is its plain reference."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -20,7 +20,7 @@ from sparsexpert.schemes.tile_kinds import (
     TILE_KINDS,
     TILE_ROWS,
 )
-from sparsexpert.schemes.tiles import PADDING, Axis, TileCodes, least_bytes, padded_shape
+from sparsexpert.schemes.tiles import AXIS_HEADER, PADDING, Axis, TileCodes, least_bytes, padded_shape
 
 _TILE = TILE_ROWS * GROUP_SIZE
 
@@ -60,6 +60,11 @@ def _from_nibbles(stream: np.ndarray) -> np.ndarray:
     return np.stack([stream & 15, stream >> 4], 1).ravel()
 
 
+def _axis_bytes(axis: Axis) -> np.ndarray:
+    header = np.array([axis.offset, axis.per_octave], "<i2").view(np.uint8)
+    return np.concatenate([header, axis.ranks.cpu().numpy(), axis.exponents.cpu().numpy()])
+
+
 def _stored_bits(kinds: np.ndarray, present: np.ndarray) -> np.ndarray:
     """Return which of (tiles with a bitmap, rows, bits of a code, columns) are in the stream of codes."""
     bits = STREAMED_BITS[kinds][STREAMED_BITS[kinds] > 0]
@@ -92,6 +97,8 @@ class Packed:
         positions, (height, width) = self.streams["positions"].view("<u4"), padded_shape(self.rows, self.columns)
         if (positions[1:] <= positions[:-1]).any() or (positions.astype(np.int64) >= height * width).any():
             raise ValueError("its outliers are out of order, or outside it")
+        if min(self.axis(name).per_octave for name in ("rows", "columns")) < 1:
+            raise ValueError("the grid of its scales is not valid")
 
     @property
     def description(self) -> dict[str, int | str]:
@@ -121,10 +128,10 @@ class Packed:
     @cached_property
     def streams(self) -> dict[str, np.ndarray]:
         """The parts of `values`, by name. No offset is stored, so none can be wrong."""
-        (planes, scales, bits), axis = self.tile_sizes().sum(1).tolist(), 2 * (self.kind == MIXED)
+        planes, scales, bits = self.tile_sizes().sum(1).tolist()
         sizes = {"planes": planes, "codes": (bits + 7) // 8, "scales": scales}
         sizes |= {"positions": 4 * self.outliers, "outliers": 2 * self.outliers}
-        sizes |= {"rows": axis * self.rows, "columns": axis * self.columns}
+        sizes |= {name: (AXIS_HEADER + 2 * getattr(self, name)) * (self.kind == MIXED) for name in ("rows", "columns")}
         sizes |= {"padding": PADDING, "kinds": (len(self.kinds) + 1) // 2}
         if sum(sizes.values()) != len(self.values):
             raise ValueError("the size of its values is wrong")
@@ -133,8 +140,25 @@ class Packed:
     def axis(self, name: str) -> Axis:
         """Return the order and scales of the "rows" or the "columns"."""
         if self.kind != MIXED:
-            return Axis(*torch.tensor([[0], [192]], dtype=torch.uint8).expand(2, getattr(self, name)))
-        return Axis(*torch.from_numpy(self.streams[name]).view(2, -1))
+            zeros = torch.zeros(getattr(self, name), dtype=torch.uint8)
+            return Axis(zeros, zeros, 0)
+        header, bytes_ = np.split(self.streams[name], [AXIS_HEADER])
+        ranks, exponents = torch.from_numpy(bytes_).view(2, -1)
+        return Axis(ranks, exponents, *header.view("<i2").tolist())
+
+    @property
+    def axes(self) -> tuple[Axis, Axis]:
+        """Copies of the rows' and the columns' order and scales, which do not keep the matrix in memory."""
+        rows, columns = (
+            a._replace(ranks=a.ranks.clone(), exponents=a.exponents.clone())
+            for a in map(self.axis, ("rows", "columns"))
+        )
+        return rows, columns
+
+    def rescaled(self, rows: Axis, columns: Axis) -> "Packed":
+        """Return a mixed matrix with other scales. Its size is the same."""
+        streams = self.streams | {"rows": _axis_bytes(rows), "columns": _axis_bytes(columns)}
+        return replace(self, values=torch.from_numpy(np.concatenate(list(streams.values()))))
 
     def outlier_list(self) -> tuple[Tensor, Tensor]:
         """Return the outliers' int64 positions and bfloat16 values."""
@@ -197,7 +221,7 @@ def pack_mixed(tiles: TileCodes) -> Packed:
             planes[first + plane] |= (chosen[..., eighth] >> low & 2**width - 1) << place
     sparse = codes[HAS_BITMAP[kinds] > 0].reshape(-1, TILE_ROWS, 1, GROUP_SIZE)
     stored = _stored_bits(kinds, sparse & 1)
-    bits = (sparse >> np.arange(1, np.size(stored, 2) + 1, dtype=np.uint8)[:, None] & 1)[stored]
+    bits = (sparse >> np.arange(1, STREAMED_BITS[kinds].max() + 1, dtype=np.uint8)[:, None] & 1)[stored]
     values = _joined(
         kinds,
         planes,
@@ -205,7 +229,8 @@ def pack_mixed(tiles: TileCodes) -> Packed:
         _nibbles(_by_tile(tiles.scales, groups)[kinds > 0].ravel()),
         tiles.outlier_positions.cpu().numpy().astype("<u4"),
         tiles.outlier_values.cpu().view(torch.int16).numpy(),
-        *(part.cpu().numpy() for part in (*tiles.rows, *tiles.columns)),
+        _axis_bytes(tiles.rows),
+        _axis_bytes(tiles.columns),
     )
     return Packed(MIXED, len(tiles.rows.ranks), len(tiles.columns.ranks), len(tiles.outlier_values), values)
 

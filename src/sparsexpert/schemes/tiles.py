@@ -22,16 +22,21 @@ from sparsexpert.schemes.tile_kinds import (
 OUTLIER_BYTES = 6
 #: Bytes after the last stream, since kernels load whole vectors.
 PADDING = 64
+#: An axis begins with its offset and its steps to an octave, as int16.
+AXIS_HEADER = 4
+_FINEST = 128
 _TRELLIS = torch.tensor([kind.has_trellis for kind in TILE_KINDS])
 
 
 class Axis(NamedTuple):
-    """The order and the scales of a matrix's rows, or of its columns. Both are uint8, in the matrix's own order."""
+    """The order and the scales of a matrix's rows, or of its columns. The tensors are uint8, in the matrix's order."""
 
     #: Tiles hold the rows sorted by this, with equal ones in their own order.
     ranks: Tensor
-    #: A row's scale is 2 ** ((exponent − 192) / 8).
+    #: A row's scale is 2 ** ((exponent − offset) / per_octave).
     exponents: Tensor
+    offset: int = 192
+    per_octave: int = 8
 
     @property
     def order(self) -> Tensor:
@@ -41,7 +46,15 @@ class Axis(NamedTuple):
     @property
     def scales(self) -> Tensor:
         """Each row's scale, in the matrix's own order."""
-        return 2 ** ((self.exponents.float() - 192) / 8)
+        return 2 ** ((self.exponents.float() - self.offset) / self.per_octave)
+
+    def refined(self, margin: float) -> "Axis":
+        """Return the same scales on the finest grid on which each can still move by `margin` octaves."""
+        low, high = map(int, self.exponents.aminmax())
+        factor = int(max(1, min(255 / (high - low + 2 * margin * self.per_octave), _FINEST / self.per_octave)))
+        start = (255 - factor * (high - low)) // 2
+        exponents = (start + factor * (self.exponents.int() - low)).byte()
+        return Axis(self.ranks, exponents, start + factor * (self.offset - low), factor * self.per_octave)
 
 
 def padded_shape(rows: int, columns: int) -> tuple[int, int]:
@@ -52,7 +65,7 @@ def padded_shape(rows: int, columns: int) -> tuple[int, int]:
 def least_bytes(rows: int, columns: int, is_sorted: bool = True) -> int:
     """Return the size of a matrix without its tiles. Only mixed matrices are sorted."""
     height, width = padded_shape(rows, columns)
-    return (height * width // (8 * PLANE) + 1) // 2 + 2 * (rows + columns) * is_sorted + PADDING
+    return (height * width // (8 * PLANE) + 1) // 2 + (2 * (rows + columns) + 2 * AXIS_HEADER) * is_sorted + PADDING
 
 
 @dataclass(frozen=True, eq=False)

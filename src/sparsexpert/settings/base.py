@@ -54,6 +54,7 @@ Sparsity = Annotated[Pattern, PlainValidator(parse_pattern), PlainSerializer(str
 FileSize = Annotated[Size, PlainValidator(parse_size), PlainSerializer(str)]
 Fraction = Annotated[float, BeforeValidator(parse_fraction)]
 Count = Annotated[int, BeforeValidator(_not_a_flag), Field(gt=0)]
+Tokens = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
 Positive = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0, allow_inf_nan=False)]
 MethodName = Annotated[str, OneOf(lambda name: _registered(METHODS, name), METHODS)]
 FormatName = Annotated[str, OneOf(lambda name: _registered(FORMATS, name), FORMATS)]

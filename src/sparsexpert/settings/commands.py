@@ -18,6 +18,7 @@ from sparsexpert.settings.base import (
     MethodName,
     RecipeName,
     Sparsity,
+    Tokens,
     flag,
     option,
 )
@@ -72,13 +73,19 @@ class PruneSettings(DryRunOption, OverwriteOption, SuiteOptions, EvalOptions, Ca
     max_loss: Fraction | None = option(
         None, "Allowed perplexity gap on held-out data, such as 10%. Alone, it finds the highest sparsity.", gt=0
     )
-    no_eval: bool = option(False, "Hold nothing out, and skip the closing comparison.")
+    distill_tokens: Tokens = option(0, "Tokens of distillation from the dense model, after the solve.")
+    no_eval: bool = option(False, "Hold nothing out for the closing comparison, and skip it.")
     stream: bool = option(False, "Never hold the whole model on one device, even if it would fit.")
 
     @property
     def searches(self) -> bool:
         """Whether the run searches for the highest sparsity within --max-loss."""
         return self.max_loss is not None and self.sparsity is None
+
+    @property
+    def validates(self) -> bool:
+        """Whether a second split is held out, on which to choose a sparsity, a size or a checkpoint."""
+        return self.searches or self.distill_tokens != 0
 
     @model_validator(mode="after")
     def _bound_needs_scores(self) -> Self:
@@ -145,6 +152,25 @@ class AdaptSettings(LoopOptions, Training, PruneSettings):
     )
     rank: Count = option(8, "LoRA rank; alpha is twice this.")
     reference: bool = option(False, "Also train the dense LoRA, and put it in the closing table.")
+    size: FileSize | None = option(None, f"{SIZE_HELP} The output is then packed, and by default not pruned.")
+    distill_tokens: Tokens | None = option(  # type: ignore[assignment]
+        None, "With --size: tokens of distillation from the tuned model. Default: half an epoch."
+    )
+
+    @property
+    def searches(self) -> bool:
+        """Whether the run searches for the highest sparsity within --max-loss."""
+        return super().searches and self.size is None
+
+    @property
+    def validates(self) -> bool:
+        """Whether a second split is held out, on which to choose a sparsity or a checkpoint."""
+        return super().validates if self.size else self.searches
+
+    @property
+    def prunes(self) -> bool:
+        """Whether the recipe prunes. With a size, the default one does so only if a sparsity is named."""
+        return self.recipe != "dense" and not (self.size and self.recipe == "refit" and self.sparsity is None)
 
     @model_validator(mode="after")
     def _options_suit_the_recipe(self) -> Self:
@@ -154,13 +180,17 @@ class AdaptSettings(LoopOptions, Training, PruneSettings):
         if self.recipe == "refit" and self.method is None:
             idle |= {"comparison_group"}
         if self.recipe == "dense":
-            idle |= {"method", "max_loss", "reference", *SparsityOptions.model_fields}
+            idle |= {"method", *SparsityOptions.model_fields, *(() if self.size else ("max_loss", "reference"))}
         given = sorted(name for name in idle if getattr(self, name) != type(self).model_fields[name].default)
         if given:
             raise ValueError(f"{flag(given[0])} has no meaning with --recipe {self.recipe}; leave it out")
         if self.reference and self.no_eval:
             raise ValueError("--reference needs held-out scores; drop --no-eval")
-        return self
+        if self.distill_tokens and not self.size:
+            raise ValueError(
+                "in `adapt`, --distill-tokens needs --size; without one, the pruned model trains on the data"
+            )
+        return self if self.prunes else _needs_sparsity(self)
 
 
 class AddSettings(DryRunOption, CalibrationOptions):

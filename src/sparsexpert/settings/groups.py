@@ -158,8 +158,10 @@ class SplitOptions(EvalOptions, CalibrationOptions):
     no_eval: bool = False
     keep_general: float = 0.0
     max_loss: float | None = None
-    #: Hold out a second split, on which to choose a sparsity.
+    #: Hold out a second split, on which to choose a sparsity, a size or a checkpoint.
     validation: bool = False
+    #: None is half an epoch, if there is such a split.
+    distill_tokens: int | None = 0
     trains: bool = False
     train_tokens: int | None = None
 

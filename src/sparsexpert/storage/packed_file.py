@@ -45,6 +45,10 @@ class Parts:
         meta = {name: read().to("meta") for name, read in self.tensors.items()}
         return header_bytes(meta, self.described) + sum(tensor.nbytes for tensor in meta.values())
 
+    def matrix(self, name: str) -> Packed:
+        """Read one packed matrix."""
+        return Packed(**self.described[name], values=self.tensors[f"{name}.values"]())
+
     def bits(self) -> dict[str, float]:
         """Return the bits that each matrix takes for a weight."""
         return {

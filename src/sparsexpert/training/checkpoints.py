@@ -1,6 +1,7 @@
 """Resumable training: finished steps are skipped, and the adapters are restored at the steps that were saved."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch import nn
 from transformers import TrainerCallback
 
 from sparsexpert.storage.run_state import RunState, SaveTimer
+
+_VALIDATIONS = 4
 
 
 class Checkpoints(TrainerCallback):
@@ -54,3 +57,33 @@ class Checkpoints(TrainerCallback):
         elif step == len(self.log) and (step in self._permanent or self._timer.broadcast_due()):
             self._save(step, optimizer)
         torch.manual_seed(args.seed + 7919 * step)
+
+
+class BestCheckpoint(TrainerCallback):
+    """Validates before training and at evenly spaced steps, and ends with the parameters that did best."""
+
+    def __init__(
+        self, state: RunState, parameters: Sequence[nn.Parameter], validate: Callable[[], float], steps: int
+    ) -> None:
+        self._state, self._parameters, self._validate = state, parameters, validate
+        self._steps = {steps * part // _VALIDATIONS for part in range(_VALIDATIONS + 1)}
+        #: The validation loss by step.
+        self.losses: dict[int, float] = {}
+
+    def _measure(self) -> float:
+        loss = self._validate()
+        if not self.losses or loss < min(self.losses.values()):
+            self._state.put("best", {str(number): value.detach() for number, value in enumerate(self._parameters)})
+        return loss if math.isfinite(loss) else math.inf
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Validate if that is due. A resumed run has the results of the steps that it skips."""
+        if (step := state.global_step) in self._steps:
+            self.losses[step] = self._state.once(f"validation {step}", self._measure)
+
+    on_train_begin = on_step_end
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        """Restore the best parameters."""
+        for number, value in self._state.tensors("best").items():
+            self._parameters[int(number)].data.copy_(value)

@@ -2,23 +2,26 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from sparsexpert.calibration.statistics import Statistics
 from sparsexpert.compression.allocation import uses_saliency
 from sparsexpert.compression.pruning import calibrate, prune_network
 from sparsexpert.compression.sizing import calibrate_for_size, compress_network
-from sparsexpert.data.batches import Example
+from sparsexpert.data.batches import Example, count_tokens
 from sparsexpert.hardware.memory import Cost, measured
 from sparsexpert.models.structure import Network
 from sparsexpert.registry import METHODS
+from sparsexpert.results import DISTILLING
 from sparsexpert.storage.packed_file import Parts
 from sparsexpert.storage.run_state import RunState
-from sparsexpert.training.recipes import Compress, Prune, Step
+from sparsexpert.training.recipes import Compress, Distill, Prune, Step, Teach, Train
+from sparsexpert.training.teacher import topped_up, with_soft_targets
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,10 @@ class RecipeData:
     new_tokens: Sequence[int] = ()
     #: Tells apart the draws of examples that share one run state.
     seed: int | None = None
+    #: The text on which a teacher is run, the tokens that end what it generates, and what chooses the checkpoint.
+    distillation: Sequence[Example] = ()
+    stops: Collection[int] = ()
+    validation: Sequence[Example] = ()
 
 
 @dataclass
@@ -46,6 +53,19 @@ class Outcome:
     adapter: Path | None = None
     #: The packed file, if the last step made one. It is read from the run state.
     packed: Parts | None = None
+    #: The name of each run of training.
+    phases: list[str] = field(default_factory=list)
+    #: The examples with a teacher's predictions, once a step has made them.
+    taught: Sequence[Example] = ()
+
+    def add_phase(self, name: str, log: list[dict[str, float]]) -> None:
+        """Add the log of a run of training, whose steps and epochs go on from those before it."""
+        last = self.log[-1] if self.log else {"step": -1, "epoch": -1}
+        step, epoch = last["step"] + 1, int(last["epoch"] + 1)
+        self.log += [
+            e | {"step": e["step"] + step, "epoch": e["epoch"] + epoch, "phase": len(self.phases)} for e in log
+        ]
+        self.phases.append(name)
 
 
 def steps_key(steps: Sequence[Any], seed: int | None) -> str:
@@ -73,6 +93,46 @@ def discard_work(state: RunState, steps: Sequence[Step], seed: int | None, keep:
         state.within(name).clear()
 
 
+def _calibrate(network: Network, step: Prune | Compress, examples: Sequence[Example], state: RunState) -> Statistics:
+    if isinstance(step, Compress):
+        return calibrate_for_size(network, examples, state)
+    return calibrate(network, METHODS[step.method], examples, step.settings, state)
+
+
+def _train(outcome: Outcome, step: Train, data: RecipeData, state: RunState, alone: bool) -> None:
+    # peft and the Trainer take 100 MB, which a run without training does not need.
+    from sparsexpert.training.callback import EfficientXpertCallback
+    from sparsexpert.training.trainer import train
+
+    loop = [EfficientXpertCallback([e.ids for e in data.calibration], **dict(step.loop))] if step.loop else []
+    outcome.adapter = state.folder / "adapter" if alone and not (loop or step.schedule.masked) else None
+    outcome.network, log = train(
+        outcome.network, data.training, step.schedule, state, data.new_tokens, loop, outcome.adapter
+    )
+    outcome.add_phase(step.schedule.phase, log)
+
+
+def _teach(outcome: Outcome, step: Teach, data: RecipeData, state: RunState) -> None:
+    examples = topped_up(outcome.network, data.distillation, step.tokens, data.stops, step.seed, state)
+    if added := count_tokens(examples[len(data.distillation) :]):
+        outcome.notes.append(
+            f"The data is short of --distill-tokens, so the teacher generated {added:,} tokens from its openings."
+        )
+    outcome.taught = with_soft_targets(outcome.network, examples, state)
+
+
+def _distill(outcome: Outcome, step: Distill, data: RecipeData, state: RunState) -> None:
+    from sparsexpert.training.distillation import distill_scales, distill_weights, outcome_note
+
+    examples = outcome.taught, data.validation
+    if outcome.packed:
+        outcome.packed, log = distill_scales(outcome.network, outcome.packed, *examples, step.seed, state)
+    else:
+        outcome.network, log = distill_weights(outcome.network, *examples, step.masked, step.seed, state)
+    outcome.add_phase(DISTILLING, log)
+    outcome.notes.append(outcome_note(log))
+
+
 def run_recipe(network: Network, steps: Sequence[Step], data: RecipeData, state: RunState) -> Outcome:
     """Run the steps on `network`, and use the outcome's network from then on. Work in `state` is not redone."""
     outcome = Outcome(network)
@@ -84,31 +144,22 @@ def run_recipe(network: Network, steps: Sequence[Step], data: RecipeData, state:
         outcome.cost += Cost(**state.within(name).once("cost", partial(asdict, cost)))
 
     for step, (shared, own) in zip(steps, _part_names(steps, data.seed), strict=True):
-        if isinstance(step, Prune):
+        if isinstance(step, Prune | Compress):
             with timed(shared) as part:
-                statistics = calibrate(outcome.network, METHODS[step.method], data.calibration, step.settings, part)
-            with timed(own) as part:
-                outcome.notes += prune_network(outcome.network, METHODS[step.method], statistics, step.settings, part)
-            continue
-        if isinstance(step, Compress):
-            with timed(shared) as part:
-                statistics = calibrate_for_size(outcome.network, data.calibration, part)
-            with timed(own) as part:
-                outcome.packed, notes = compress_network(outcome.network, statistics, step.size, step.dtype, part)
-            outcome.notes += notes
-            continue
-        # peft and the Trainer take 100 MB, which a run without training does not need.
-        from sparsexpert.training.callback import EfficientXpertCallback
-        from sparsexpert.training.trainer import train
-
-        loop = [EfficientXpertCallback([e.ids for e in data.calibration], **dict(step.loop))] if step.loop else []
+                statistics = _calibrate(outcome.network, step, data.calibration, part)
         with timed(own) as part:
-            outcome.adapter = None if steps[1:] or loop or step.schedule.masked else part.folder / "adapter"
-            outcome.network, log = train(
-                outcome.network, data.training, step.schedule, part, data.new_tokens, loop, outcome.adapter
-            )
-        last = outcome.log[-1] if outcome.log else {"step": -1, "epoch": -1}
-        outcome.log += [
-            e | {"step": e["step"] + last["step"] + 1, "epoch": e["epoch"] + int(last["epoch"] + 1)} for e in log
-        ]
+            match step:
+                case Prune():
+                    outcome.notes += prune_network(
+                        outcome.network, METHODS[step.method], statistics, step.settings, part
+                    )
+                case Compress():
+                    outcome.packed, notes = compress_network(outcome.network, statistics, step.size, step.dtype, part)
+                    outcome.notes += notes
+                case Train():
+                    _train(outcome, step, data, part, alone=len(steps) == 1)
+                case Teach():
+                    _teach(outcome, step, data, part)
+                case Distill():
+                    _distill(outcome, step, data, part)
     return outcome

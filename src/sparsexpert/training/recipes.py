@@ -5,9 +5,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from sparsexpert.results import TRAINING, TRAINING_SPARSE
 from sparsexpert.settings.base import narrowed
 from sparsexpert.settings.commands import AdaptSettings, CallbackSettings, PruneSettings
 from sparsexpert.settings.groups import SparsityOptions
+
+DISTILLATION_RANK = 32
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,11 @@ class Schedule:
     seed: int
     #: Train W + M ⊙ B·A, which keeps every zero of W.
     masked: bool = False
+
+    @property
+    def phase(self) -> str:
+        """The name of the run in progress bars and reports."""
+        return TRAINING_SPARSE if self.masked else TRAINING
 
 
 @dataclass(frozen=True)
@@ -49,7 +57,24 @@ class Compress:
     dtype: torch.dtype
 
 
-Step = Train | Prune | Compress
+@dataclass(frozen=True)
+class Teach:
+    """A recipe step that keeps the model's predictions on about `tokens` tokens, for later steps to learn."""
+
+    tokens: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Distill:
+    """A recipe step that learns those predictions: in the scales of a packed model, or else in LoRA adapters."""
+
+    seed: int
+    #: The adapters keep every zero.
+    masked: bool = False
+
+
+Step = Train | Prune | Compress | Teach | Distill
 
 
 def _schedule(settings: AdaptSettings) -> Schedule:
@@ -116,11 +141,24 @@ def with_defaults(settings: AdaptSettings, width: int) -> AdaptSettings:
     return settings.model_copy(update={name: getattr(settings, name) or value for name, value in defaults.items()})
 
 
+def _distilled(settings: PruneSettings, *steps: Prune | Compress) -> list[Step]:
+    """Return the steps, with distillation from the model before them after each, if that was asked for."""
+    if not settings.distill_tokens:
+        return list(steps)
+    found: list[Step] = [Teach(settings.distill_tokens, settings.seed)]
+    for step in steps:
+        found += [step, Distill(settings.seed, isinstance(step, Prune) and not settings.pattern.width)]
+    return found
+
+
 def recipe_steps(settings: PruneSettings) -> list[Step]:
-    """Return the steps of `adapt`'s recipe, or the one step of `prune`."""
-    return RECIPES[settings.recipe].steps(settings) if isinstance(settings, AdaptSettings) else [_prune(settings)]
+    """Return the steps of `adapt`'s recipe, or of `prune`."""
+    if isinstance(settings, AdaptSettings):
+        return RECIPES[settings.recipe].steps(settings) if settings.prunes else dense(settings)
+    return _distilled(settings, _prune(settings))
 
 
 def compress_steps(settings: PruneSettings, size: int, dtype: torch.dtype) -> list[Step]:
-    """Return the steps of `compress`."""
-    return [*([_prune(settings)] if settings.sparsity else []), Compress(size, dtype)]
+    """Return the steps of `compress`, or those that follow the recipe in `adapt --size`."""
+    prunes = settings.sparsity and not isinstance(settings, AdaptSettings)
+    return _distilled(settings, *([_prune(settings)] if prunes else []), Compress(size, dtype))

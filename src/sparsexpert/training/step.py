@@ -19,7 +19,7 @@ from sparsexpert.training.lora import fast_lora
 
 
 class Trained(nn.Module):
-    """What Trainer and DDP see of a peft model: its trained parameters, and the loss of a batch."""
+    """What Trainer and DDP see of a model: its trained parameters, and the loss of a batch."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -51,6 +51,15 @@ class TrainingStep:
         ]
         own = [(batch, True) for batch in by_rank[distributed.rank()]]
         return own + [(pack_sequences(ordered[:1], device), False) for _ in range(max(map(len, by_rank)) - len(own))]
+
+    @torch.no_grad()
+    def evaluate(self, examples: Sequence[Example]) -> float:
+        """Return the mean loss, without dropout or gradients. The processes share the work."""
+        total = torch.zeros((), device=self.module.network.device)
+        with sequence_packing(self.module.network), fast_lora(self.adapters, self.masked):
+            for batch, counts in self._passes(examples):
+                total += self.module(batch)[0] * counts
+        return float(distributed.all_reduce(total)) / count_targets(examples)
 
     def __call__(self, examples: Sequence[Example], wrapped: Any = None) -> Tensor:
         """Leave the gradient of the mean loss in the parameters, and return (mean loss, mean entropy).

@@ -1,9 +1,9 @@
-"""LoRA training in transformers' Trainer, with our own step."""
+"""Training in transformers' Trainer, with our own step."""
 
 import math
-import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +15,18 @@ from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArgu
 
 from sparsexpert import distributed, progress
 from sparsexpert.data.batches import Example
-from sparsexpert.errors import NotFiniteError, SparsexpertError
+from sparsexpert.errors import NotFiniteError
 from sparsexpert.forward.recomputation import BackwardPlan, plan_backward
 from sparsexpert.models.loading import quiet_transformers
 from sparsexpert.models.structure import Network
 from sparsexpert.storage.run_state import RunState
 from sparsexpert.training.adapters import attach, merge, save_adapter
-from sparsexpert.training.checkpoints import Checkpoints
+from sparsexpert.training.checkpoints import BestCheckpoint, Checkpoints
 from sparsexpert.training.recipes import Schedule
 from sparsexpert.training.step import TrainingStep
 
 WEIGHT_DECAY = 0.01
-
-
-def check_launcher() -> None:
-    """Refuse the settings of `accelerate launch` that training cannot follow, and note those that it leaves out."""
-    if (precision := os.environ.get("ACCELERATE_MIXED_PRECISION", "no")) != "no":
-        progress.note(f"accelerate's mixed precision ({precision}) is not used; --dtype sets the type to train in.")
-    if any(os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("FSDP", "DEEPSPEED")):
-        raise SparsexpertError("Launch without accelerate's FSDP or DeepSpeed plugin; --stream shards the model.")
+Log = list[dict[str, float]]
 
 
 class _SequencePackingTrainer(Trainer):
@@ -72,26 +65,28 @@ class _OneDevice(TrainingArguments):
         self.mixed_precision = "no"
 
 
-def train(
+def fit(
     network: Network,
+    attach_parameters: Callable[[Network], Any],
     examples: Sequence[Example],
     schedule: Schedule,
     state: RunState,
-    new_tokens: Collection[int] = (),
+    label: str,
     callbacks: Sequence[TrainerCallback] = (),
-    adapter: Path | None = None,
-) -> tuple[Network, list[dict[str, float]]]:
-    """Train LoRA adapters and merge them. Returns the network, which replaces the one given, and the log.
+    validation: Sequence[Example] = (),
+    warmup_steps: int = 0,
+) -> tuple[Any, Log]:
+    """Train the parameters that `attach_parameters` adds, and return the model that it gave, and the log.
 
-    With `adapter`, they are first saved in that folder. An offloaded network is sharded among the processes.
+    An offloaded network is sharded among the processes. With `validation`, the checkpoint that is best on it is kept.
     """
-    label = "Training the sparse model" if schedule.masked else "Training"
     with quiet_transformers():
         arguments = _OneDevice(
             output_dir=str(state.folder),
             num_train_epochs=schedule.epochs,
             per_device_train_batch_size=schedule.batch_size,
             learning_rate=schedule.lr,
+            warmup_steps=warmup_steps,
             weight_decay=WEIGHT_DECAY,
             seed=schedule.seed,
             use_cpu=network.device.type == "cpu",
@@ -103,21 +98,43 @@ def train(
         )
         worker = Network(network.offloader.twin()) if network.offloader else network
         torch.manual_seed(schedule.seed)
-        model = attach(worker, schedule.rank, new_tokens)
+        model = attach_parameters(worker)
         if network.offloader:
             from sparsexpert.training.sharding import shard  # FSDP is slow to import
 
             shard(model)
-        plan = state.once("plan", lambda: asdict(plan_backward(network, max(map(len, examples)))))
+        plan = state.once("plan", lambda: asdict(plan_backward(network, max(map(len, [*examples, *validation])))))
         step = TrainingStep(model, schedule.masked, BackwardPlan(**plan))
         each = math.ceil(len(examples) / schedule.batch_size)
         ends = range(each, each * schedule.epochs + 1, each)
-        checkpoints = Checkpoints(state, list(step.module.parameters()), ends if callbacks else ends[-1:])
+        checkpoints = Checkpoints(state, parameters := list(step.module.parameters()), ends if callbacks else ends[-1:])
+        best = BestCheckpoint(state, parameters, partial(step.evaluate, validation), ends[-1])
+        callbacks = [checkpoints, *callbacks, *[best] * bool(validation)]
         with progress.task(label, ends[-1]) as advance:
-            given = {"args": arguments, "train_dataset": list(examples), "callbacks": [checkpoints, *callbacks]}
+            given = {"args": arguments, "train_dataset": list(examples), "callbacks": callbacks}
             trainer = _SequencePackingTrainer(step, checkpoints.log, advance, **given)
             trainer.train()
+    log = [entry for entry in trainer.state.log_history if "train_runtime" not in entry]
+    for number, loss in best.losses.items():
+        log[max(0, number - 1)]["validation_loss" if number else "initial_validation_loss"] = loss
+    return model, log
+
+
+def train(
+    network: Network,
+    examples: Sequence[Example],
+    schedule: Schedule,
+    state: RunState,
+    new_tokens: Collection[int] = (),
+    callbacks: Sequence[TrainerCallback] = (),
+    adapter: Path | None = None,
+) -> tuple[Network, Log]:
+    """Train LoRA adapters and merge them. Returns the network, which replaces the one given, and the log.
+
+    With `adapter`, they are first saved in that folder.
+    """
+    lora = partial(attach, rank=schedule.rank, new_tokens=new_tokens)
+    model, log = fit(network, lora, examples, schedule, state, schedule.phase, callbacks)
     if adapter:
         distributed.broadcast_result(lambda: save_adapter(model, adapter))
-    log = [entry for entry in trainer.state.log_history if "train_runtime" not in entry]
     return merge(model, schedule.masked, (network, state.within("merged")) if network.offloader else None), log

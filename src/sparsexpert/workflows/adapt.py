@@ -1,11 +1,14 @@
-"""`adapt`: prune and fine-tune."""
+"""`adapt`: fine-tune, and prune or fit a size."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sparsexpert import distributed
 from sparsexpert.compression.allocation import chosen_matrices, refuse_fewer_zeros
+from sparsexpert.compression.size_allocation import size_notes
+from sparsexpert.data.batches import count_tokens
 from sparsexpert.experiments.bound_search import search_sparsity
 from sparsexpert.models.families import refuse_mixture
 from sparsexpert.models.loading import ModelSource
@@ -13,19 +16,19 @@ from sparsexpert.models.structure import Network
 from sparsexpert.models.zeros import Zeros, pattern_of
 from sparsexpert.planning.demands import for_adapt
 from sparsexpert.planning.plans import plan_run, takes_dry_run
-from sparsexpert.results import DENSE_LORA, ExpertResult, Plan, Trial
+from sparsexpert.results import DENSE_LORA, TUNED, ExpertResult, Plan, Trial
 from sparsexpert.runs.data_splits import find_data, load_splits, with_general_text
 from sparsexpert.runs.publishing import publish_expert
-from sparsexpert.runs.run import start_run
+from sparsexpert.runs.run import Run, start_run
 from sparsexpert.runs.scores import Scoreboard
 from sparsexpert.schemes.patterns import SPARSE_FROM, Pattern
 from sparsexpert.settings.base import narrowed, validate
 from sparsexpert.settings.commands import AdaptSettings
 from sparsexpert.settings.groups import SplitOptions
-from sparsexpert.training.executor import RecipeData, run_recipe
-from sparsexpert.training.recipes import keeping_zeros, recipe_steps, with_defaults
+from sparsexpert.training.executor import run_recipe
+from sparsexpert.training.launcher import check_launcher
+from sparsexpert.training.recipes import Step, Train, compress_steps, keeping_zeros, recipe_steps, with_defaults
 from sparsexpert.training.stops import unlearnt_stops
-from sparsexpert.training.trainer import check_launcher
 
 
 def _keeps_zeros(settings: AdaptSettings, base: Network, present: float) -> bool:
@@ -40,6 +43,18 @@ def _keeps_zeros(settings: AdaptSettings, base: Network, present: float) -> bool
     )
 
 
+def _steps(run: Run, settings: AdaptSettings, keeps_zeros: bool, size: int | None) -> list[Step]:
+    tuning = keeping_zeros(settings) if keeps_zeros else recipe_steps(settings)
+    return tuning + (compress_steps(settings, size, run.plain_dtype()) if size else [])
+
+
+def _reference(settings: AdaptSettings, steps: list[Step], dense: list[Step]) -> tuple[str, list[Step]]:
+    """Return the name and the steps of the tuned model to compare with: by default, one that is made on the way."""
+    if settings.reference or settings.max_loss is not None or (steps[1:] and steps[:1] == dense):
+        return DENSE_LORA, dense
+    return TUNED, steps[:1] if steps[1:] and isinstance(steps[0], Train) else []
+
+
 @takes_dry_run
 @distributed.process_group()
 def adapt(
@@ -52,7 +67,7 @@ def adapt(
     config: str | Path | None = None,
     **options: Any,
 ) -> ExpertResult | Plan:
-    """Prune and fine-tune `model` on `data`, and write the expert folder `out`.
+    """Fine-tune `model` on `data`, prune it or fit it into a size, and write the expert folder `out`.
 
     `model` and `data` are as for `prune`. `options` are those of `AdaptSettings`.
     """
@@ -63,10 +78,13 @@ def adapt(
     settings, matrices = with_defaults(asked, meta.config.hidden_size), chosen_matrices(meta, asked)
     inputs = find_data(data, eval_data, settings, source.positions, capped=bool(settings.train_tokens))
     run = start_run("adapt", source, settings, out, inputs.files)
-    splits = load_splits(source, inputs, narrowed(SplitOptions, settings, validation=settings.searches, trains=True))
-    plan = plan_run(run, settings, splits, for_adapt)
+    size = run.checked_size(settings.size, fetch=not settings.dry_run) if settings.size else None
+    splits = load_splits(source, inputs, narrowed(SplitOptions, settings, validation=settings.validates, trains=True))
+    if size and settings.distill_tokens is None:
+        settings = settings.model_copy(update={"distill_tokens": count_tokens(splits.distillation)})
+    plan = plan_run(run, settings, splits, partial(for_adapt, size=size))
     if settings.dry_run:
-        return plan
+        return replace(plan, output_bytes=size)
 
     base, trials, notes = run.load(plan.streams), list[Trial](), splits.notes
     present = Zeros.of(base).sparsity(matrices)
@@ -74,7 +92,7 @@ def adapt(
         notes.append(f"{source.name} already has {present:.1%} zeros; they were kept where they are.")
     elif present >= SPARSE_FROM:
         notes.append(f"The zeros of {source.name} were not kept; --recipe refit without --sparsity keeps them.")
-    if not (settings.recipe == "dense" or keeps_zeros or settings.searches):
+    if settings.prunes and not (keeps_zeros or settings.searches):
         refuse_fewer_zeros(present, settings.pattern)
         settings = settings.model_copy(update={"sparsity": settings.pattern})
     with run.resumable(settings, splits.fingerprint()) as state:
@@ -83,12 +101,13 @@ def adapt(
         if new_tokens := distributed.broadcast_result(partial(unlearnt_stops, base, splits.training, splits.encoder)):
             notes.append(f"The model could not end a turn, so {source.tokenizer.decode(new_tokens)} was trained.")
         del base
-        examples = RecipeData(splits.training, splits.calibration, new_tokens)
-        if settings.reference or settings.max_loss is not None:
-            steps = recipe_steps(with_defaults(asked.model_copy(update={"recipe": "dense"}), meta.config.hidden_size))
-            scores.add(DENSE_LORA, run_recipe(run.load(plan.streams), steps, examples, state).network)
+        examples = splits.recipe_data(new_tokens)
+        dense = recipe_steps(with_defaults(asked.model_copy(update={"recipe": "dense"}), meta.config.hidden_size))
+        name, reference = _reference(settings, _steps(run, settings, keeps_zeros, size), dense)
+        if reference and splits.test:
+            scores.add(name, run_recipe(run.load(plan.streams), reference, examples, state).network)
         if settings.searches:
             settings, trials = search_sparsity(run, settings, examples, scores, state)
-        steps = keeping_zeros(settings) if keeps_zeros else recipe_steps(settings)
-        outcome = run_recipe(run.load(plan.streams), steps, examples, state)
+        outcome = run_recipe(run.load(plan.streams), _steps(run, settings, keeps_zeros, size), examples, state)
+        outcome.notes += size_notes(meta, settings.size, size or 0)
         return distributed.broadcast_result(lambda: publish_expert(run, settings, outcome, scores, trials))

@@ -22,7 +22,8 @@ from sparsexpert.runs.scores import Scoreboard
 from sparsexpert.settings.base import narrowed, validate
 from sparsexpert.settings.commands import CompressSettings
 from sparsexpert.settings.groups import SplitOptions
-from sparsexpert.training.executor import RecipeData, run_recipe
+from sparsexpert.training.executor import run_recipe
+from sparsexpert.training.launcher import check_launcher
 from sparsexpert.training.recipes import compress_steps
 
 
@@ -44,6 +45,8 @@ def compress(
     """
     settings, source = validate(CompressSettings, options, config), ModelSource(model, tokenizer)
     refuse_mixture(source.config, "`compress`")
+    if settings.distill_tokens:
+        check_launcher()
     meta = source.meta_model()
     matrices = chosen_matrices(meta, settings)
     inputs = find_data(data, eval_data, settings, source.positions, capped=True)
@@ -51,21 +54,21 @@ def compress(
     size = run.checked_size(settings.size, fetch=not settings.dry_run) if settings.size else 0
     dtype = run.plain_dtype(fetch=not settings.dry_run)
     size = size or size_limits(meta, dtype)[1]
-    splits = load_splits(source, inputs, narrowed(SplitOptions, settings, validation=settings.searches))
+    splits = load_splits(source, inputs, narrowed(SplitOptions, settings, validation=settings.validates))
     plan = plan_run(run, settings, splits, partial(for_compress, size=size))
     if settings.dry_run:
         return replace(plan, output_bytes=size)
 
-    base, trials = run.load(plan.streams), list[Trial]()
+    base, trials, offload = run.load(plan.streams), list[Trial](), plan.streams or not settings.distill_tokens
     if settings.sparsity:
         refuse_fewer_zeros(Zeros.of(base).sparsity(matrices), settings.sparsity)
     with run.resumable(settings, splits.fingerprint()) as state:
         splits = with_general_text(splits, base, settings, trains=False)
         scores = Scoreboard(run, splits, base, settings.seed)
         del base
-        examples = RecipeData((), splits.calibration)
+        examples = splits.recipe_data()
         if settings.searches:
             size, trials = search_size(run, settings, dtype, examples, scores, state)
-        outcome = run_recipe(run.load(offload=True), compress_steps(settings, size, dtype), examples, state)
+        outcome = run_recipe(run.load(offload), compress_steps(settings, size, dtype), examples, state)
         outcome.notes += size_notes(meta, settings.size, size)
         return distributed.broadcast_result(lambda: publish_expert(run, settings, outcome, scores, trials))

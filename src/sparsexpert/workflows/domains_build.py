@@ -19,7 +19,7 @@ from sparsexpert.planning.demands import for_build
 from sparsexpert.planning.plans import plan_run, takes_dry_run
 from sparsexpert.registry import METHODS, Need
 from sparsexpert.results import ExpertResult, Plan
-from sparsexpert.runs.publishing import describe, manifest_of, packed_bytes, staged_expert, write_model
+from sparsexpert.runs.publishing import describe, manifest_of, staged_expert, weight_bytes, write_model
 from sparsexpert.runs.run import start_run
 from sparsexpert.runs.stores import store_model
 from sparsexpert.schemes.patterns import Pattern
@@ -83,14 +83,14 @@ def build(
         replace(item, name=f"{d.name} ({item.name})") for d in opened.index.domains if d.name in used for item in d.data
     ]
 
-    def publish() -> Manifest:
+    def publish() -> tuple[Manifest, int]:
         with staged_expert(run) as folder:
             form = write_model(SaveRequest(folder, network, source, run.saved_dtype, packed=packed))
             manifest = manifest_of(
                 run, settings, Zeros.of(network), data, None, method=opened.index.method, domain=used
             ).model_copy(update=form)
             describe(folder, manifest, source)
-        return manifest
+            return manifest, weight_bytes(folder)
 
     with run.resumable(settings, {name: part.folder for name, part in opened.index.parts.items()}) as state:
         read, packed = opened.reader(weights), None
@@ -100,6 +100,6 @@ def build(
         if size:
             packed, more = compress_from_statistics(network, read, size, run.plain_dtype(), state)
             notes += more + size_notes(meta, settings.size, size)
-        made = distributed.broadcast_result(publish)
+        made, written = distributed.broadcast_result(publish)
     notes.append("A build reads no data, so it is not scored; compare it with the base model by `sparsexpert eval`.")
-    return ExpertResult(run.out, made.sparsity, run.seconds, notes=notes, bytes=packed_bytes(run.out), bits=made.bits)
+    return ExpertResult(run.out, made.sparsity, run.seconds, notes=notes, bytes=written, bits=made.bits)

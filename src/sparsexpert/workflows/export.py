@@ -24,7 +24,7 @@ from sparsexpert.planning.plans import plan_run, takes_dry_run
 from sparsexpert.registry import FORMATS, Need, resolve
 from sparsexpert.results import ExportResult, Plan
 from sparsexpert.runs.data_splits import DataInputs, load_splits
-from sparsexpert.runs.publishing import describe, manifest_of, staged_expert, write_run
+from sparsexpert.runs.publishing import describe, manifest_of, staged_expert, weight_bytes, write_run
 from sparsexpert.runs.run import start_run
 from sparsexpert.runs.scores import Scoreboard
 from sparsexpert.schemes.patterns import SPARSE_FROM
@@ -82,7 +82,7 @@ def export(
     if settings.system is not None:
         prompts = choose_format(prompts, source.tokenizer, Columns(system=settings.system))
     with run.resumable(settings, fingerprint(examples)) as state, staged_expert(run) as folder:
-        scores = Scoreboard(run, splits, network) if splits else None
+        scores = Scoreboard(run, splits, run.load(plan.streams), settings.seed) if splits else None
         if form.stores_codes:
             allocation, method = Allocation.of_bits(network, bits, run.dtype), quantisation_method(bits, has_data)
             statistics = Statistics(examples)
@@ -94,8 +94,9 @@ def export(
         del network
         if scores:
             scores.add_saved(folder)
+            notes += scores.notes
         comparison = scores.comparison() if scores else None
-        size = sum(file.stat().st_size for pattern in ("*.safetensors", "*.gguf") for file in folder.glob(pattern))
+        size, samples = weight_bytes(folder), scores.samples() if scores else []
         manifest = manifest_of(run, settings, zeros, splits.sources if splits else [], comparison)
         describe(folder, _carried_over(manifest, read_manifest(source), settings, prompts), source)
     if bits == 4 and not has_data:
@@ -103,7 +104,9 @@ def export(
     if settings.format == "gguf" and zeros.sparsity() > SPARSE_FROM:
         notes.append("llama.cpp stores and multiplies zeros like any other weight; --sparsity width:25% helps there.")
     dense = meta.model.num_parameters() * source.stored_dtype.itemsize
-    result = ExportResult(run.out, settings.format, zeros.sparsity(), size, dense, run.seconds, comparison, notes)
+    result = ExportResult(
+        run.out, settings.format, zeros.sparsity(), size, dense, run.seconds, comparison, notes, samples
+    )
     if seen := splits.seen if splits else read_seen(source):
         write_run(run.out, result, seen)
     return result

@@ -6,6 +6,7 @@ from typing import Any
 from sparsexpert import distributed
 from sparsexpert.compression.allocation import chosen_matrices, refuse_fewer_zeros
 from sparsexpert.experiments.bound_search import search_sparsity
+from sparsexpert.models.families import refuse_mixture
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.zeros import Zeros
 from sparsexpert.planning.demands import for_prune
@@ -18,7 +19,8 @@ from sparsexpert.runs.scores import Scoreboard
 from sparsexpert.settings.base import narrowed, validate
 from sparsexpert.settings.commands import PruneSettings
 from sparsexpert.settings.groups import SplitOptions
-from sparsexpert.training.executor import RecipeData, run_recipe
+from sparsexpert.training.executor import run_recipe
+from sparsexpert.training.launcher import check_launcher
 from sparsexpert.training.recipes import recipe_steps
 
 
@@ -40,15 +42,18 @@ def prune(
     a path, a list of paths, a list of rows or a `datasets.Dataset`. `options` are those of `PruneSettings`.
     """
     settings, source = validate(PruneSettings, options, config), ModelSource(model, tokenizer)
+    if settings.distill_tokens:
+        refuse_mixture(source.config, "--distill-tokens")
+        check_launcher()
     matrices = chosen_matrices(source.meta_model(), settings)
     inputs = find_data(data, eval_data, settings, source.positions, capped=True)
     run = start_run("prune", source, settings, out, inputs.files)
-    splits = load_splits(source, inputs, narrowed(SplitOptions, settings, validation=settings.searches))
+    splits = load_splits(source, inputs, narrowed(SplitOptions, settings, validation=settings.validates))
     plan = plan_run(run, settings, splits, for_prune)
     if settings.dry_run:
         return plan
 
-    base, trials = run.load(plan.streams), list[Trial]()
+    base, trials, offload = run.load(plan.streams), list[Trial](), plan.streams or not settings.distill_tokens
     if not settings.searches:
         refuse_fewer_zeros(Zeros.of(base).sparsity(matrices), settings.pattern)
         settings = settings.model_copy(update={"sparsity": settings.pattern})
@@ -56,8 +61,8 @@ def prune(
         splits = with_general_text(splits, base, settings, trains=False)
         scores = Scoreboard(run, splits, base, settings.seed)
         del base
-        examples = RecipeData((), splits.calibration)
+        examples = splits.recipe_data()
         if settings.searches:
             settings, trials = search_sparsity(run, settings, examples, scores, state)
-        outcome = run_recipe(run.load(offload=True), recipe_steps(settings), examples, state)
+        outcome = run_recipe(run.load(offload), recipe_steps(settings), examples, state)
         return distributed.broadcast_result(lambda: publish_expert(run, settings, outcome, scores, trials))
