@@ -33,6 +33,8 @@ class Need(Flag):
     DRIFT = auto()
     #: COPAL's importance.
     IMPORTANCE = auto()
+    #: With DRIFT: keep its correction from disturbing attention sinks, the few tokens with massive activations.
+    SINKS_GUARDED = auto()
 
 
 @dataclass(frozen=True)

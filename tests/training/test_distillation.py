@@ -68,10 +68,10 @@ def test_the_teacher_continues_documents_and_answers_prompts_anew(tuned):
     network, (document, pair) = ModelSource(tuned).load(tiny.CPU, torch.float32), tiny.examples((32, 20))
     given, state = [document, Example(pair.ids, torch.arange(20) >= 12)], RunState.temporary()
     found = teacher.topped_up(network, given, 600, [], 0, state)
-    assert found[:2] == given and 570 < count_tokens(found) < 700
+    assert found[:2] == given and 570 < count_tokens(found[2:]) < 700
     answers = [e for e in found[2:] if torch.equal(e.ids[:12], pair.ids[:12].int())]
     assert len({tuple(e.ids.tolist()) for e in answers}) > 5 and not any(e.supervised[:12].any() for e in answers)
-    assert teacher.topped_up(network, given, 50, [], 0, state) == given
+    assert teacher.topped_up(network, given, 0, [], 0, state) == given
 
 
 @pytest.mark.parametrize("sparsity", ["2:4", "width:50%"])

@@ -23,6 +23,8 @@ from sparsexpert.storage.run_state import RunState, Tensors
 LEAST_TOKENS = 16384
 #: The fraction of the calibration data from which sparsity is allocated.
 SALIENCY_FRACTION = 0.25
+#: Attention sinks form within the first of this many parts of the blocks, and a correction there can make them fail.
+_SINK_BLOCKS = 8
 
 #: Takes a block and its statistics, which are gathered as they are asked for. Returns tensors and a JSON value.
 Work = Callable[[Block, Iterator[BlockStatistics]], tuple[Tensors, Any]]
@@ -79,6 +81,14 @@ def resumable_walk(
     done = [block for block in network.blocks if state and state.has(block.name)]
     dense: list[BlockInputs] = []
 
+    def statistics(block: Block, batches: list[BlockInputs]) -> Iterator[BlockStatistics]:
+        guarded = Need.SINKS_GUARDED in needs
+        if Need.DRIFT in needs and block.index >= guarded * (len(network.blocks) // _SINK_BLOCKS):
+            return track_dense(block, batches, dense, guarded)
+        for batch in dense:
+            batch.advance(block)
+        return gather(block, batches, needs)
+
     def visit(block: Block, batches: list[BlockInputs]) -> None:
         if Need.DRIFT in needs and not block.index:
             dense.extend(batch.fork() for batch in batches)
@@ -87,9 +97,7 @@ def resumable_walk(
             for batch, tokens in zip(batches, own_batches(network, examples), strict=False):
                 batch.hidden = enter(network, tokens).hidden
         if block not in done:
-            result = work(
-                block, track_dense(block, batches, dense) if Need.DRIFT in needs else gather(block, batches, needs)
-            )
+            result = work(block, statistics(block, batches))
             return state.put(block.name, *result) if state else None
         for batch in dense:
             batch.advance(block)

@@ -25,7 +25,7 @@ from sparsexpert.schemes.tiles import TileCodes, padded_shape
 _GAIN = 2.5
 _QUANTILES = 128
 #: After this many prices, any size that is not too large will do.
-_ATTEMPTS = 6
+_ATTEMPTS = 12
 #: A scheme that names its bits is met to within this fraction of its bytes.
 _TOLERANCE = 0.03
 
@@ -76,7 +76,9 @@ def prepare(problem: Problem) -> tuple[Tensor, tuple[Side, Side]]:
     if not weight.sum().isfinite():
         raise NotFiniteError(f"The weights or the inputs of {problem.name} are not finite; use a sound model.")
     hessian, damping = (inputs.hessian, inputs.once(damping_factor)) if inputs else (None, 1.0)
-    return weight, sides(problem.weight, hessian, problem.fisher, damping)
+    # Tracking can move the weights of a weak input far beyond the scale that they had.
+    kept = weight if problem.drift is None else weight * problem.weight.bool()
+    return weight, sides(kept, hessian, problem.fisher, damping)
 
 
 def fit_tiles(problem: Problem) -> CompressedWeight:

@@ -84,8 +84,9 @@ class DataSplits:
     seen: SeenData
     #: The calibration budget.
     calib_tokens: int
-    #: What a teacher is run on.
+    #: What a teacher is run on, and the tokens by which all the data falls short of what was asked for.
     distillation: list[Example] = field(default_factory=list)
+    shortfall: int = 0
 
     def fingerprint(self) -> list[str]:
         """Return a hash of each split's tokens."""
@@ -98,12 +99,15 @@ class DataSplits:
 
     def recipe_data(self, new_tokens: Sequence[int] = ()) -> RecipeData:
         """Return what the steps of a recipe learn from."""
-        stops = self.encoder.stops() if self.distillation else ()
-        return RecipeData(self.training, self.calibration, new_tokens, None, self.distillation, stops, self.validation)
+        teacher = self.distillation, self.shortfall, self.encoder.stops() if self.shortfall else ()
+        return RecipeData(self.training, self.calibration, new_tokens, None, *teacher, self.validation)
 
     def with_distillation(self, tokens: int) -> "DataSplits":
         """Take up to `tokens` tokens of evenly spaced examples for a teacher."""
-        return replace(self, distillation=self._draw(tokens, None) if tokens else [])
+        if not tokens:
+            return self
+        shortfall = max(0, tokens - count_tokens(self._draw(None, None)))
+        return replace(self, distillation=self._draw(tokens, None), shortfall=shortfall)
 
     def _draw(self, tokens: int | None, shuffle: int | None) -> list[Example]:
         """Without a cap every example is taken, and weighted sources that are too small are repeated."""
@@ -261,7 +265,7 @@ def with_general_text(splits: DataSplits, network: Network, settings: PruneSetti
     ratio = settings.keep_general / (1 - settings.keep_general)
     calibration = round(ratio * count_tokens(splits.calibration))
     training = round(ratio * count_targets(splits.training)) if trains else 0
-    distillation = round(ratio * count_tokens(splits.distillation))
+    distillation = round(ratio * (count_tokens(splits.distillation) + splits.shortfall))
     text = distributed.broadcast_result(
         lambda: general_text(network, splits.encoder, max(calibration, training, distillation), settings.seed + 1)
     )

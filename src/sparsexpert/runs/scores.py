@@ -32,10 +32,10 @@ class _Row(NamedTuple):
 class Scoreboard:
     """Scores models on the test split, the base model first. Without a test split it does nothing."""
 
-    def __init__(self, run: Run, splits: DataSplits, base: Network, seed: int = 0) -> None:
+    def __init__(self, run: Run, splits: DataSplits, base: Network, seed: int = 0, searches: bool = False) -> None:
         """If `base` is whole in memory, there are also samples, and scores on a task and on text that it generates."""
         self._run, self.splits, self.offloads = run, splits, bool(base.offloader)
-        generates = bool(splits.test) and not self.offloads
+        self._searches, generates = searches, bool(splits.test) and not self.offloads
         self._general: list[Example] = distributed.broadcast_result(
             lambda: general_text(base, splits.encoder, GENERAL_SCORE_TOKENS, seed) if generates else []
         )
@@ -65,7 +65,7 @@ class Scoreboard:
     def add(self, name: str, network: Network) -> None:
         """Add the row of a dense model. A search measures against the last one's validation perplexity, `reference`."""
         self._rows += [distributed.broadcast_result(lambda: self._measure(name, network))] if self.splits.test else []
-        self.reference = self.validate(network) if self.splits.validation else math.nan
+        self.reference = self.validate(network) if self._searches else math.nan
 
     def add_saved(self, folder: Path) -> None:
         """Add the row of the files in `folder`."""

@@ -34,9 +34,11 @@ class RecipeData:
     new_tokens: Sequence[int] = ()
     #: Tells apart the draws of examples that share one run state.
     seed: int | None = None
-    #: The text on which a teacher is run, the tokens that end what it generates, and what chooses the checkpoint.
+    #: The text on which a teacher is run, how many more tokens it is to generate, and the tokens that end those.
     distillation: Sequence[Example] = ()
+    shortfall: int = 0
     stops: Collection[int] = ()
+    #: Chooses the checkpoint of a distillation.
     validation: Sequence[Example] = ()
 
 
@@ -51,7 +53,7 @@ class Outcome:
     cost: Cost = field(default_factory=Cost)
     #: A folder with the peft adapter, if training was the only step and kept no mask.
     adapter: Path | None = None
-    #: The packed file, if the last step made one. It is read from the run state.
+    #: The packed file, if a step made one. It is read from the run state.
     packed: Parts | None = None
     #: The name of each run of training.
     phases: list[str] = field(default_factory=list)
@@ -113,7 +115,7 @@ def _train(outcome: Outcome, step: Train, data: RecipeData, state: RunState, alo
 
 
 def _teach(outcome: Outcome, step: Teach, data: RecipeData, state: RunState) -> None:
-    examples = topped_up(outcome.network, data.distillation, step.tokens, data.stops, step.seed, state)
+    examples = topped_up(outcome.network, data.distillation, data.shortfall, data.stops, step.seed, state)
     if added := count_tokens(examples[len(data.distillation) :]):
         outcome.notes.append(
             f"The data is short of --distill-tokens, so the teacher generated {added:,} tokens from its openings."

@@ -59,9 +59,8 @@ class Compress:
 
 @dataclass(frozen=True)
 class Teach:
-    """A recipe step that keeps the model's predictions on about `tokens` tokens, for later steps to learn."""
+    """A recipe step that keeps the model's predictions on the distillation text, for later steps to learn."""
 
-    tokens: int
     seed: int
 
 
@@ -145,7 +144,7 @@ def _distilled(settings: PruneSettings, *steps: Prune | Compress) -> list[Step]:
     """Return the steps, with distillation from the model before them after each, if that was asked for."""
     if not settings.distill_tokens:
         return list(steps)
-    found: list[Step] = [Teach(settings.distill_tokens, settings.seed)]
+    found: list[Step] = [Teach(settings.seed)]
     for step in steps:
         found += [step, Distill(settings.seed, isinstance(step, Prune) and not settings.pattern.width)]
     return found

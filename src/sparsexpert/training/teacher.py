@@ -83,10 +83,10 @@ def _continued(network: Network, examples: Sequence[Example], stops: Collection[
 def topped_up(
     network: Network, examples: Sequence[Example], tokens: int, stops: Collection[int], seed: int, state: RunState
 ) -> list[Example]:
-    """Return the examples and, where they hold fewer than `tokens`, the network's continuations of their openings."""
+    """Return the examples and about `tokens` tokens more, in the network's continuations of their openings."""
     found, sources = list(examples), itertools.cycle(examples)
     mean = count_tokens(examples) / len(examples)
-    while (rows := min(_ROWS, int((tokens - count_tokens(found)) / mean))) > 0:
+    while (rows := min(_ROWS, int(tokens / mean))) > 0:
         number = len(found)
         chosen = list(itertools.islice(sources, rows))
         if not state.has(name := f"generated-{number}"):
@@ -96,4 +96,5 @@ def topped_up(
         for index, first in enumerate(saved[str(rows)].tolist()):
             ids = saved[str(index)]
             found.append(Example(ids, torch.arange(len(ids)) >= first))
+            tokens -= len(ids)
     return found

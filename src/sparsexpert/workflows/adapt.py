@@ -97,7 +97,7 @@ def adapt(
         settings = settings.model_copy(update={"sparsity": settings.pattern})
     with run.resumable(settings, splits.fingerprint()) as state:
         splits = with_general_text(splits, base, settings, trains=True)
-        scores = Scoreboard(run, splits, base, settings.seed)
+        scores = Scoreboard(run, splits, base, settings.seed, settings.searches)
         if new_tokens := distributed.broadcast_result(partial(unlearnt_stops, base, splits.training, splits.encoder)):
             notes.append(f"The model could not end a turn, so {source.tokenizer.decode(new_tokens)} was trained.")
         del base

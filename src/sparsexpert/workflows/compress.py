@@ -64,7 +64,7 @@ def compress(
         refuse_fewer_zeros(Zeros.of(base).sparsity(matrices), settings.sparsity)
     with run.resumable(settings, splits.fingerprint()) as state:
         splits = with_general_text(splits, base, settings, trains=False)
-        scores = Scoreboard(run, splits, base, settings.seed)
+        scores = Scoreboard(run, splits, base, settings.seed, settings.searches)
         del base
         examples = splits.recipe_data()
         if settings.searches:

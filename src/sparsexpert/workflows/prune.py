@@ -59,7 +59,7 @@ def prune(
         settings = settings.model_copy(update={"sparsity": settings.pattern})
     with run.resumable(settings, splits.fingerprint()) as state:
         splits = with_general_text(splits, base, settings, trains=False)
-        scores = Scoreboard(run, splits, base, settings.seed)
+        scores = Scoreboard(run, splits, base, settings.seed, settings.searches)
         del base
         examples = splits.recipe_data()
         if settings.searches:
