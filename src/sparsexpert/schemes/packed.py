@@ -195,7 +195,7 @@ class Packed:
         stored = _stored_bits(kinds, sparse)
         bits = np.zeros(stored.shape, np.uint8)
         bits[stored] = np.unpackbits(self.streams["codes"], count=np.count_nonzero(stored), bitorder="little")
-        for bit in range(bits.shape[2]):
+        for bit in range(STREAMED_BITS[kinds].max()):
             sparse[:, :, 0] |= bits[:, :, bit] << bit + 1
         codes[HAS_BITMAP[kinds] > 0] = sparse.reshape(-1, PLANE, 8)
         scales = np.zeros((len(kinds), TILE_ROWS), np.uint8)
