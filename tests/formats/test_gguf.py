@@ -59,7 +59,7 @@ def test_tokens_and_perplexity_agree(tmp_path, out, family, bits, changes):
     log_p = AutoModelForCausalLM.from_pretrained(base)(rows).logits[:, 32:-1].log_softmax(-1)  # it scores second halves
     ours = float((-log_p.gather(2, rows[:, 33:, None]).mean()).exp().detach())
     # llama.cpp logs from a thread of its own, and now and then exits before the last line is out.
-    runs = (llama_cpp("perplexity", out, "-c", 64, "-b", 64, "-t", 1) for _ in range(4))
+    runs = (llama_cpp("perplexity", out, "-c", 64, "-b", 64, "-t", 1) for _ in range(30))
     found = next(filter(None, (re.search(r"PPL = ([\d.]+)", run.stdout + run.stderr) for run in runs)))
     assert float(found[1]) == pytest.approx(ours, rel=0.01)
 
