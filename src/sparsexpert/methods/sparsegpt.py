@@ -34,8 +34,8 @@ def sweep(
     columns: Tensor,
     upper: Tensor,
     error: Callable[[int, Tensor], None],
-    begin_block: Callable[[int, int], None] = lambda start, end: None,
-    unit: int = 1,
+    begin_block: Callable[[int, int], None],
+    unit: int,
 ) -> None:
     """Go through the rows of Wᵀ. `error(i, out)` writes what column i loses, e; each later j changes by −e·U_ij / U_ii.
 
