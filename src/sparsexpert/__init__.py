@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from sparsexpert.workflows.load import load
     from sparsexpert.workflows.preview import preview
     from sparsexpert.workflows.prune import prune
+    from sparsexpert.workflows.serve import serve
     from sparsexpert.workflows.speed import speed
 
 __version__ = "0.2.0"
@@ -41,6 +42,7 @@ __all__ = [
     "load",
     "preview",
     "prune",
+    "serve",
     "speed",
 ]
 

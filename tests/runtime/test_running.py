@@ -123,11 +123,14 @@ def test_generate_streams_and_answers_files(talker, tmp_path):
     assert sparsexpert.generate(talker, data=iter(rows), out=tmp_path / "a.jsonl", **options).rows == 5
     answers = [json.loads(line)["completion"] for line in (tmp_path / "a.jsonl").read_bytes().splitlines()]
     assert [answer == one.text for answer in answers] == [True, False, False, True, True]
+    assert sparsexpert.generate(talker, "the dose", temperature=2, top_p=1e-6, **options).text == one.text
     drawn = [sparsexpert.generate(talker, "a", temperature=1, seed=seed, **options).text for seed in (1, 1, 2)]
     assert drawn[0] == drawn[1] != drawn[2]
     with pytest.raises(SparsexpertError, match=r"row 2 has .* positions"):
         sparsexpert.generate(talker, data=["a", "@" * 2000], out=tmp_path / "b.jsonl")
     assert [file.name for file in tmp_path.iterdir()] == ["a.jsonl"]
+    first = sparsexpert.generate(talker, data=["a", "@" * 2000], out=tmp_path / "b.jsonl", max_rows=1, **options)
+    assert first.rows == 1 and "--max-rows" in first.notes[0]
 
 
 def test_a_conversation_reuses_its_cache(tmp_path, base, monkeypatch, capsys):
@@ -135,9 +138,9 @@ def test_a_conversation_reuses_its_cache(tmp_path, base, monkeypatch, capsys):
     sparsexpert.adapt(base, [{"messages": turns}] * 200, tmp_path / "expert", sparsity=0.2, dtype="bfloat16")
     folder = sparsexpert.export(tmp_path / "expert", tmp_path / "packed").out
     conversation = sparsexpert.chat(folder)
-    first, cache = conversation.reply("#"), conversation._generator._cache
-    assert (first, conversation.reply("#")) == ("@", "%") and conversation._generator._cache is cache
-    monkeypatch.setattr("sys.stdin", io.StringIO("#\n#\n/new\n#\n"))
+    first, cache = conversation.reply("#"), conversation._generator._last.cache
+    assert (first, conversation.reply("#")) == ("@", "%") and conversation._generator._last.cache is cache
+    monkeypatch.setattr("sys.stdin", io.StringIO('#\n"""\n#\n"""\n/new\n#\n'))
     capsys.readouterr()
     assert main(["chat", str(folder)]) == 0 and capsys.readouterr().out == "@\n%\n@\n"
     with pytest.raises(SparsexpertError, match="no chat template"):

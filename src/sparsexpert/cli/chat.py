@@ -2,32 +2,48 @@
 
 import json
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from sparsexpert.cli.terminal import say, stream
 from sparsexpert.errors import SparsexpertError
 
+_QUOTES = '"""'
+
+
+def _read_line(prompt: str) -> str:
+    if sys.stdin.isatty():
+        print(prompt, end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline()
+
+
+def _turns() -> Iterator[str]:
+    """Yield each line of standard input. One that opens with three quotes goes on until a line ends with them."""
+    while text := _read_line("> "):
+        if text.lstrip().startswith(_QUOTES):
+            text = text.lstrip().removeprefix(_QUOTES)
+            while not text.rstrip().endswith(_QUOTES) and (line := _read_line(". ")):
+                text += line
+            text = text.rstrip().removesuffix(_QUOTES)
+        if text.strip():
+            yield text.strip()
+
 
 def converse(conversation: Any, as_json: bool) -> int:
-    """Answer each line of standard input, and return the exit status."""
-    typed = sys.stdin.isatty()
+    """Answer each turn of standard input, and return the exit status."""
     initial = list(conversation.messages)
-    while True:
-        if typed:
-            print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
-            break
-        if line.strip() == "/new":
+    for text in _turns():
+        if text == "/new":
             conversation.messages = list(initial)
-        elif line.strip():
-            try:
-                conversation.reply(line.strip(), None if as_json else stream)
-            except SparsexpertError as error:
-                if not typed:
-                    raise
-                print(f"error: {error} /new starts again.", file=sys.stderr)
-            if not as_json:
-                say()
+            continue
+        try:
+            conversation.reply(text, None if as_json else stream)
+        except SparsexpertError as error:
+            if not sys.stdin.isatty():
+                raise
+            print(f"error: {error} /new starts again.", file=sys.stderr)
+        if not as_json:
+            say()
     if as_json:
         print(json.dumps({"messages": [{"role": role, "content": text} for role, text in conversation.messages]}))
     return 0

@@ -58,7 +58,8 @@ COMMANDS = {
     "analyze": Command("measure adapters' subspaces and experts' masks", "AnalyzeSettings", _ADAPTERS | _OUT),
     "export": Command("save a model in another format", "ExportSettings", _MODEL | _OUT | _ROUNDING_DATA | _EVAL_DATA),
     "generate": Command("answer a prompt, or every row of a file", "GenerateSettings", _MODEL | _PROMPTS),
-    "chat": Command("talk with a model; /new starts again, and Ctrl-D leaves", "ChatSettings", _MODEL),
+    "chat": Command('talk with a model; """ encloses lines, /new starts again, Ctrl-D leaves', "ChatSettings", _MODEL),
+    "serve": Command("answer over HTTP, by OpenAI's protocol", "ServeSettings", _MODEL),
     "speed": Command("time prefill and decoding beside the dense model", "SpeedSettings", _MODEL),
     "inspect": Command("show a model's zeros, pattern, size and lineage", None, _MODEL),
 }

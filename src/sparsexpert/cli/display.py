@@ -130,6 +130,8 @@ def present(work: Callable[[], Any], as_json: bool) -> int:
         return 0
     with progress.showing(Bars()):
         result = work()
+    if result is None:
+        return 0
     print(json.dumps(asdict(result), default=str)) if as_json else _show(result)
     if isinstance(result, results.Plan) and result.refusal:
         raise SparsexpertError(result.refusal)

@@ -3,34 +3,37 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
-import torch
-from transformers import DynamicCache, TextStreamer
-
-from sparsexpert.compat import cache_keyword
+from sparsexpert import progress
 from sparsexpert.data.prompts import PromptFormat
 from sparsexpert.data.records import Chat, Message, texts
 from sparsexpert.data.tokens import Encoder
 from sparsexpert.errors import SparsexpertError
-from sparsexpert.models.loading import ModelSource, quiet_transformers
+from sparsexpert.models.loading import ModelSource, token_ids
 from sparsexpert.results import Generation
-from sparsexpert.runtime.generation import continue_prompts, decoding
+from sparsexpert.runtime.batching import BatchedModel, Context
+from sparsexpert.runtime.engine import Engine, Request
 from sparsexpert.runtime.loading import open_model
+from sparsexpert.runtime.sampling import Sampling
+from sparsexpert.runtime.text_stream import TextStream
 from sparsexpert.settings.base import is_unicode
 from sparsexpert.settings.commands import GenerateSettings
+from sparsexpert.settings.groups import Hardware
 
 Listener = Callable[[str], None]
+#: The rows of a file that are answered together, and the most tokens that their caches may come to hold.
+_BATCH_SIZE, _CACHED_TOKENS = 64, 2**15
 
 
-class _Streamer(TextStreamer):
-    def __init__(self, tokenizer: Any, listener: Listener) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self._listener = listener
+def stop_tokens(source: ModelSource, encoder: Encoder) -> list[int]:
+    """Return the tokens that end an answer: the model's own, and those of the prompt format."""
+    own = (source.generation_settings() or source.config.get_text_config().to_dict()).get("eos_token_id")
+    return token_ids(source.tokenizer.eos_token_id, own, sorted(encoder.stops()))
 
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        if text:
-            self._listener(text)
+
+def open_batched(source: ModelSource, settings: Hardware) -> BatchedModel:
+    """Return a model for an `Engine`."""
+    return BatchedModel(open_model(source, settings))
 
 
 class Generator:
@@ -39,10 +42,9 @@ class Generator:
     def __init__(self, source: ModelSource, settings: GenerateSettings, prompt_format: PromptFormat) -> None:
         self._settings, self._tokenizer, self._positions = settings, source.tokenizer, source.positions
         self._encoder = Encoder(source.tokenizer, source.positions, prompt_format)
-        self._model = open_model(source, settings)
-        self._seen: list[int] = []
-        self._cache: Any = None
-        torch.manual_seed(settings.seed)
+        self._model, self._stops = open_batched(source, settings), stop_tokens(source, self._encoder)
+        self._last: Context | None = None
+        self._turns = 0
 
     def encode(self, chat: Chat, place: str = "The prompt") -> list[int]:
         """Return the prompt's tokens as training saw them, or refuse one that is too long. `place` names it."""
@@ -57,34 +59,39 @@ class Generator:
             )
         return ids
 
+    def _sampling(self, number: int) -> Sampling:
+        settings = self._settings
+        return Sampling(settings.max_new_tokens, settings.temperature, settings.top_p, (settings.seed, number))
+
     def generate(self, ids: list[int], listener: Listener | None = None) -> Generation:
         """Return the answer to a prompt's tokens. `listener` receives its text piece by piece."""
-        model, settings, started = self._model, self._settings, time.perf_counter()
-        if not 0 < len(self._seen) < len(ids) or ids[: len(self._seen)] != self._seen:
-            self._cache = DynamicCache(config=model.config)
-        self._seen, prompt = [], torch.tensor([ids], device=model.device)
-        with (
-            decoding(model, settings.max_new_tokens, self._encoder.stops(), temperature=settings.temperature),
-            quiet_transformers(),
-        ):
-            output = model.generate(
-                input_ids=prompt,
-                attention_mask=torch.ones_like(prompt),
-                streamer=_Streamer(self._tokenizer, listener) if listener else None,
-                **{cache_keyword(model): self._cache},
-            )[0].tolist()
-        self._seen, generated = output[:-1], output[len(ids) :]
-        return Generation(
-            self._tokenizer.decode(generated, skip_special_tokens=True), len(generated), time.perf_counter() - started
-        )
+        engine, text, started = Engine(self._model, self._stops, 1), TextStream(self._tokenizer), time.perf_counter()
+        request, pieces = Request(ids, self._sampling(self._turns), self._last), list[str]()
+        self._last, self._turns = None, self._turns + 1
+        engine.waiting.append(request)
+        while not request.finish:
+            if engine.step():
+                pieces.append(text.add(next(iter(request.answer[len(pieces) :]), None), bool(request.finish)))
+                if listener and pieces[-1]:
+                    listener(pieces[-1])
+        self._last = request.context
+        return Generation("".join(pieces), len(request.tokens), time.perf_counter() - started)
 
-    def generate_batch(self, prompts: Sequence[list[int]]) -> list[tuple[dict[str, str], int]]:
-        """Answer prompts in batches, and return the columns of each answer with its count of tokens."""
-        settings = self._settings
-        generated = continue_prompts(
-            self._model, prompts, settings.max_new_tokens, self._encoder.stops(), temperature=settings.temperature
-        )
-        return [(self._columns(ids), len(ids)) for ids in generated]
+    def generate_batch(self, prompts: Sequence[list[int]], first: int) -> list[tuple[dict[str, str], int]]:
+        """Answer prompts together, and return the columns of each answer with its count of tokens.
+
+        Each draws from a random state of its own, by its number, which counts from `first`.
+        """
+        requests = [Request(ids, self._sampling(number)) for number, ids in enumerate(prompts, first)]
+        longest = max(map(len, prompts), default=0) + self._settings.max_new_tokens
+        engine = Engine(self._model, self._stops, max(1, min(_BATCH_SIZE, _CACHED_TOKENS // longest)))
+        engine.waiting += requests
+        with progress.task("Generating", len(requests)) as advance:
+            while engine.waiting or engine.running:
+                for request in (request for request in engine.step() if request.finish):
+                    request.context.cache = None
+                    advance()
+        return [(self._columns(request.answer), len(request.answer)) for request in requests]
 
     def _columns(self, ids: list[int]) -> dict[str, str]:
         if not self._encoder.format.reasoning:

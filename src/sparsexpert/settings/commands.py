@@ -285,6 +285,7 @@ class GenerateSettings(ResumeOption, OverwriteOption, SamplingOptions, Columns):
     """The options of `generate`."""
 
     raw: bool = option(False, "Continue the prompt as it is, without the model's prompt format.")
+    max_rows: Count | None = option(None, "With --data: answer only the first rows.")
 
     @model_validator(mode="after")
     def _raw_has_no_system(self) -> Self:
@@ -297,6 +298,21 @@ class ChatSettings(SamplingOptions):
     """The options of `chat`."""
 
     system: str | None = option(None, SYSTEM_HELP)
+
+
+class ServeSettings(Hardware):
+    """The options of `serve`."""
+
+    host: str = option("127.0.0.1", "The address to listen on. Any but loopback needs --api-key.", min_length=1)
+    port: Tokens = option(8000, "The port to listen on; 0 takes a free one.", le=65535)
+    api_key: str | None = option(None, "The key that clients must send. Default: $SPARSEXPERT_API_KEY.", repr=False)
+    name: str | None = option(None, "The name that clients give as `model`. Default: the folder's, or the Hub id.")
+    system: str | None = option(None, SYSTEM_HELP.replace("rows", "requests"))
+    batch_size: Count = option(8, "Answers that are generated together.")
+    max_queue: Tokens = option(64, "Answers that may wait for a place in the batch; more get 429.")
+    seq_len: Count | None = option(
+        None, "The most tokens of a prompt and its answer. Default: the model's, up to 8,192."
+    )
 
 
 class SpeedSettings(Hardware):

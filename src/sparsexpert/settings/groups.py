@@ -11,6 +11,7 @@ from sparsexpert.settings.base import (
     PLACEHOLDER,
     SYSTEM_HELP,
     Count,
+    Fraction,
     Many,
     Positive,
     Settings,
@@ -189,9 +190,14 @@ class SamplingOptions(SeedOption):
 
     max_new_tokens: Count = option(256, "The longest answer to generate.")
     temperature: float = option(0.0, "0 takes the likeliest token; above it, tokens are drawn.", ge=0, le=100)
+    top_p: Fraction = option(
+        1.0, "Draw only from the likeliest tokens that together have this probability.", gt=0, le=1
+    )
 
     @model_validator(mode="after")
     def _temperature_is_usable(self) -> Self:
         if 0 < self.temperature < 1e-5:
             raise ValueError(f"--temperature {self.temperature} is too small to divide by; use 0, or 0.00001 or more")
+        if self.top_p < 1 and not self.temperature:
+            raise ValueError("--top-p narrows the tokens that are drawn, so it needs a --temperature above 0")
         return self

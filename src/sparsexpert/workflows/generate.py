@@ -9,8 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from sparsexpert import progress
 from sparsexpert.data.layouts import column_names, parse_prompts
 from sparsexpert.data.notes import Notes
@@ -55,9 +53,12 @@ def _answer_file(source: ModelSource, data: Any, out: Path, settings: GenerateSe
 
     def prompts(notes: Sequence[Notes]) -> Iterator[tuple[Any, Chat, list[int]]]:
         rows = (item.rows(column_names(settings), own) for item, own in zip(sources, notes, strict=True))
-        for row, place in itertools.chain.from_iterable(rows):
-            for chat in parse_prompts(row, place, settings):
-                yield row, chat, generator.encode(chat, place) if chat.messages else []
+        found = (
+            (row, chat, generator.encode(chat, place) if chat.messages else [])
+            for row, place in itertools.chain.from_iterable(rows)
+            for chat in parse_prompts(row, place, settings)
+        )
+        return itertools.islice(found, settings.max_rows)
 
     count, blank, seen = 0, 0, hashlib.sha256()
     for _, chat, ids in prompts(skipped):  # a bad row is found before any is answered
@@ -72,9 +73,8 @@ def _answer_file(source: ModelSource, data: Any, out: Path, settings: GenerateSe
         waiting = prompts([Notes() for _ in sources])
         for first in progress.track(range(0, count, _ROWS_AT_ONCE), "Answering"):
             rows = list(itertools.islice(waiting, _ROWS_AT_ONCE))
-            torch.manual_seed(settings.seed + first)
             answers = iter(
-                state.once(f"rows-{first}", partial(generator.generate_batch, [ids for *_, ids in rows if ids]))
+                state.once(f"rows-{first}", partial(generator.generate_batch, [ids for *_, ids in rows if ids], first))
             )
             for row, chat, ids in rows:
                 answer, length = next(answers) if ids else ({"completion": ""}, 0)
@@ -85,6 +85,7 @@ def _answer_file(source: ModelSource, data: Any, out: Path, settings: GenerateSe
         replace_file(out, lines(state), 0o600)
     notes = [line for item, own in zip(sources, skipped, strict=True) for line in own.lines(item.name)]
     notes += [f"{blank:,} rows have no prompt, and got an empty completion."] * bool(blank)
+    notes += [f"No row after the first {count:,} was read, as --max-rows asks."] * (count == settings.max_rows)
     return Generation("", tokens, time.perf_counter() - started, count, out, notes)
 
 
@@ -108,6 +109,8 @@ def generate(
         raise SparsexpertError("Give either --prompt, or --data and --out FILE.jsonl.")
     if out is not None:
         return _answer_file(checked_source(model, tokenizer), data, output_path(out), settings)
+    if settings.max_rows:
+        raise SparsexpertError("--max-rows counts the rows of --data; leave it out.")
     if not isinstance(prompt, str):
         raise SparsexpertError('The prompt must be a text; for messages, pass data=[{"messages": ...}] and out=.')
     source = checked_source(model, tokenizer)
