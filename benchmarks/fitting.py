@@ -76,7 +76,9 @@ def fit(bench, megabytes, domain="health", model=SMALL, variant="", changed=null
         network, state = source.load(CPU, choose_dtype(None, CPU), offload=True), RunState.temporary(bench.work)
         statistics = sizing.calibrate_for_size(network, examples, RunState(bench.work / f"{prefix}_statistics"))
         with changed():
-            packed, _ = sizing.compress_network(network, statistics, megabytes * 10**6, torch.bfloat16, state)
+            packed, _ = sizing.compress_network(
+                network, statistics, sizing.Compress(megabytes * 10**6, torch.bfloat16), state
+            )
         out.mkdir(exist_ok=True)
         write_packed_folder(SaveRequest(out, network, source, packed=packed))
         sparsexpert.export(out, f"{out}_hf", format="hf", overwrite=True)

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from wrapt import register_post_import_hook
+
 from sparsexpert.errors import SparsexpertError
 
 if TYPE_CHECKING:
@@ -45,6 +47,9 @@ __all__ = [
     "serve",
     "speed",
 ]
+
+# Importing transformers takes seconds, so the packed format registers with it only once something else has done that.
+register_post_import_hook(lambda _: import_module("sparsexpert.runtime.quantizer"), "transformers.quantizers")
 
 
 def __getattr__(name: str) -> Any:

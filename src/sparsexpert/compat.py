@@ -47,6 +47,11 @@ def checkpoint_names(model: Any, name: str, like: Tensor) -> list[str]:
     return list(revert_weight_conversion(model, {name: like}))
 
 
+def ignore_unexpected_tensors(model: Any) -> None:
+    """Keep `from_pretrained` from reporting the tensors of a file that are no parameter of the model."""
+    model._keys_to_ignore_on_load_unexpected = {".*"}
+
+
 def cache_keyword(model: Any) -> str:
     """Return the name of the argument that takes the KV cache, which transformers is renaming."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"

@@ -10,6 +10,8 @@ from pkgutil import resolve_name
 from typing import Any
 
 Function = str | Callable[..., Any]
+#: The `quant_method` under which the packed format registers with transformers.
+PACKED_METHOD = "sparsexpert"
 
 
 def resolve(function: Function) -> Callable[..., Any]:
@@ -68,10 +70,10 @@ class Format:
 
     #: Takes a `SaveRequest`, fills its folder, and returns notes.
     writer: Function
-    #: For the model card: the library that loads it, and how.
+    #: For the model card: the library that loads it, and commands that run it from within its folder.
     library: str
-    usage: str
-    #: The values that --bits may have.
+    usage: tuple[str, ...]
+    #: The values that `export --bits` may have, the default first.
     bits: tuple[int, ...] = ()
     #: Takes a `ModelSource`, and refuses one that the format cannot hold.
     checker: Function | None = None
@@ -79,13 +81,16 @@ class Format:
     stores_codes: bool = False
     #: At 16 bits it holds every weight exactly.
     lossless: bool = True
+    #: Takes a `ModelSource`, the type of plain parameters, --bits and the prompt format; returns its `BlockLayout`.
+    layout: Function | None = None
 
 
+_PIPELINE = """python -c '{}; print(transformers.pipeline("text-generation", ".")("Hello"))'"""
 FORMATS: dict[str, Format] = {
     "packed": Format(
         "formats.writers:write_packed_folder",
         "sparsexpert",
-        "It is packed: it loads with `sparsexpert.load`, and `export --format hf` unpacks it.",
+        ("sparsexpert serve .", _PIPELINE.format("import sparsexpert, transformers")),
         (16, 8, 4),
         "formats.writers:check_packable",
         stores_codes=True,
@@ -93,14 +98,24 @@ FORMATS: dict[str, Format] = {
     "hf": Format(
         "formats.writers:write_hf_folder",
         "transformers",
-        "It loads with `AutoModelForCausalLM.from_pretrained`. Its zeros take as much room and time as weights.",
+        ("sparsexpert serve .", _PIPELINE.format("import transformers")),
     ),
     "gguf": Format(
         "formats.ollama:write_gguf_folder",
         "gguf",
-        "It runs in llama.cpp, and in Ollama after `ollama create NAME -f Modelfile`.",
+        ("ollama create expert -f Modelfile && ollama run expert", "llama-server -m model.gguf"),
         (16, 8),
         "formats.gguf:check_model",
         lossless=False,
+        layout="formats.ollama:gguf_layout",
+    ),
+    "compressed-tensors": Format(
+        "formats.compressed_tensors:write_compressed_tensors",
+        "transformers",
+        ("vllm serve .",),
+        (8, 4),
+        stores_codes=True,
+        lossless=False,
+        layout="formats.compressed_tensors:integer_layout",
     ),
 }

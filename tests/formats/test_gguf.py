@@ -55,13 +55,62 @@ def assert_same_tokens(base, out):
 def test_tokens_and_perplexity_agree(tmp_path, out, family, bits, changes):
     base = tiny.save(tmp_path / "base", family, hidden_size=64, **changes)
     sparsexpert.export(base, out, format="gguf", bits=bits)
-    rows = torch.tensor(assert_same_tokens(base, out)).unfold(0, 64, 64)
-    log_p = AutoModelForCausalLM.from_pretrained(base)(rows).logits[:, 32:-1].log_softmax(-1)  # it scores second halves
+    assert_same_perplexity(AutoModelForCausalLM.from_pretrained(base), assert_same_tokens(base, out), out)
+    torch.testing.assert_close(
+        tiny.weights(sparsexpert.export(out, tmp_path / "back", format="hf").out), tiny.weights(base), atol=3e-3, rtol=0
+    )
+
+
+def assert_same_perplexity(model, ids, out):
+    rows = torch.tensor(ids).unfold(0, 64, 64)
+    log_p = model(rows).logits[:, 32:-1].log_softmax(-1)  # it scores second halves
     ours = float((-log_p.gather(2, rows[:, 33:, None]).mean()).exp().detach())
     # llama.cpp logs from a thread of its own, and now and then exits before the last line is out.
     runs = (llama_cpp("perplexity", out, "-c", 64, "-b", 64, "-t", 1) for _ in range(30))
     found = next(filter(None, (re.search(r"PPL = ([\d.]+)", run.stdout + run.stderr) for run in runs)))
     assert float(found[1]) == pytest.approx(ours, rel=0.01)
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Its MLP's output has a width that 256 divides, and its other matrices do not."""
+    model = tiny.model(hidden_size=64, intermediate_size=512, vocab_size=tiny.VOCABULARY)
+    for block, scale in zip(model.model.layers, (0.1, 0.02), strict=True):
+        block.mlp.down_proj.weight *= scale
+    model.save_pretrained(folder := tmp_path_factory.mktemp("wide") / "base")
+    tiny.tokenizer(template=tiny.CHATML).save_pretrained(folder)
+    return folder
+
+
+def test_a_size_is_met_with_llama_cpps_types_and_scored_from_the_file(wide, notes, out):
+    result = sparsexpert.compress(wide, notes, out, size="175kB", format="gguf")
+    assert 172_000 < result.bytes == (out / "model.gguf").stat().st_size <= 175_000
+    kinds = set(sparsexpert.inspect(out).dtype.removeprefix("gguf ").split(", "))
+    assert len(kinds) > 3 and kinds & {"Q2_K", "Q3_K", "IQ4_XS", "Q4_K"} and result.comparison.loss < 0.05
+    assert_same_perplexity(sparsexpert.load(out, dtype="float32"), assert_same_tokens(wide, out), out)
+    assert "ollama create" in (out / "README.md").read_text()
+
+
+def test_a_size_out_of_reach_names_the_ways_to_it(wide, notes, out):
+    with pytest.raises(SparsexpertError, match=r"in gguf; the least .* --format packed reaches it") as refusal:
+        sparsexpert.compress(wide, notes, out, size="120kB", format="gguf")
+    pattern, size = re.search(r"--sparsity (\S+) it is (\w+\.?\w*)", str(refusal.value)).groups()
+    assert (
+        sparsexpert.compress(wide, notes, out, size=size, sparsity=pattern, format="gguf", no_eval=True).bytes
+        <= 120_000
+    )
+    for options in ({"size": "1MB", "sparsity": 0.5}, {"bits": 4}, {}, {"size": "1MB", "recipe": "efficientxpert"}):
+        with pytest.raises(SparsexpertError, match=r"save nothing|--size"):
+            sparsexpert.adapt(wide, notes, out, format="gguf", **options)
+
+
+def test_a_store_builds_one_and_adapt_trains_its_scales(wide, notes, out, tmp_path):
+    sparsexpert.domains.add(tmp_path / "store", "health", notes, model=wide)
+    assert sparsexpert.domains.build(tmp_path / "store", out, size="200kB", format="gguf").bytes <= 200_000
+    assert tiny.kl(out, wide) < 0.02
+    pairs = [{"prompt": text[:40], "completion": text[40:60]} for text in tiny.documents(count=60)]
+    result = sparsexpert.adapt(wide, pairs, out, size="170kB", format="gguf", epochs=1, overwrite=True)
+    assert result.bytes <= 170_000 and len(result.phases) == 2 and result.comparison.loss < 0.05
 
 
 def test_a_sentencepiece_vocabulary(tmp_path, out):

@@ -79,7 +79,8 @@ def test_a_packed_model_runs_in_triton(family, bits, notes, tmp_path):
     base = tiny.save(tmp_path / "base", family, num_hidden_layers=1)
     sparsexpert.prune(base, notes, tmp_path / "sparse", method="magnitude", dtype="bfloat16", no_eval=True)
     source = ModelSource(sparsexpert.export(tmp_path / "sparse", tmp_path / "packed", bits=bits).out)
-    ours, plain = loading.open_with_triton(source, torch.float32, DEVICE), source.load(DEVICE, torch.float32).model
+    ours = source.assembled(torch.float32, loading.installer(DEVICE, triton=True)).to(DEVICE)
+    plain = source.load(DEVICE, torch.float32).model
     for length in (1, 6):
         ids = tiny.examples([length])[0].ids[None].to(DEVICE)
         torch.testing.assert_close(ours(ids).logits, plain(ids).logits, atol=1e-4, rtol=1e-4)

@@ -72,7 +72,11 @@ def _data(result: results.DataResult) -> None:
 def _inspection(found: results.Inspection) -> None:
     say(f"{found.model}: {found.family}, {found.parameters:,} parameters, {found.dtype}", "bold")
     say(f"Zeros: {found.zeros:,} of {found.prunable:,} block weights ({found.sparsity:.2%}), {found.pattern}")
-    room = "" if found.dtype.startswith("packed") else "; zeros take as much room as other weights"
+    room = (
+        ""
+        if found.dtype.startswith("packed") or found.sparsity < SPARSE_FROM
+        else "; zeros take as much room as other weights"
+    )
     say(f"Weights on disk: {found.weight_bytes / 1e6:,.1f} MB{room}")
     show_table(tables.matrix_table(found))
     for number, step in enumerate(found.lineage, 1):

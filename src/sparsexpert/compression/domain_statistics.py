@@ -16,7 +16,7 @@ from sparsexpert.calibration.statistics import Statistics, resumable_walk, subse
 from sparsexpert.calibration.vocabulary import vocabulary_curvature
 from sparsexpert.compression.allocation import uses_saliency
 from sparsexpert.compression.pruning import prune_network
-from sparsexpert.compression.sizing import compress_network, with_costs
+from sparsexpert.compression.sizing import Compress, compress_network, with_costs
 from sparsexpert.data.batches import Example, count_tokens
 from sparsexpert.errors import NotFiniteError
 from sparsexpert.methods.base import InputStatistics, diagonal
@@ -123,16 +123,18 @@ def prune_from_statistics(
 
 
 def compress_from_statistics(
-    network: Network, read: Callable[[int], Tensors], size: int, dtype: torch.dtype, state: RunState
+    network: Network, read: Callable[[int], Tensors], step: Compress, state: RunState
 ) -> tuple[Parts, list[str]]:
-    """Compress the network in place from a store's statistics, and return the packed file and notes."""
+    """Compress the network in place from a store's statistics, and return the contents of the file and notes."""
     stored = {name.partition(":")[2]: value for name, value in read(0).items() if name.startswith(f"{VOCABULARY}:")}
     fraction = float(stored.pop("domains", 0))
     vocabulary = vocabulary_curvature(network, {name: value / fraction for name, value in stored.items()})
     statistics = Statistics(read=lambda block: _unpacked(block, read(block.index)), vocabulary=vocabulary)
     unmeasured = () if stored else list(vocabulary)
-    packed, notes = compress_network(network, with_costs(network, statistics, state), size, dtype, state, unmeasured)
-    if fraction < 0.999:
+    packed, notes = compress_network(
+        network, with_costs(network, statistics, step.layout, state), step, state, unmeasured
+    )
+    if fraction < 0.999 and (not step.layout or step.layout.vocabulary):
         rule = "the other domains stand in" if stored else "they get one bit more than the mean, alike for every token"
         notes.append(f"Domains added by 0.1.0 have no statistics for the embedding and the head, so {rule}.")
     return packed, notes

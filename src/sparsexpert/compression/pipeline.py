@@ -22,8 +22,7 @@ from sparsexpert.models.structure import Block, Matrix, Network
 from sparsexpert.models.width import cut_channels, mlp_channels
 from sparsexpert.registry import Method, Need, resolve
 from sparsexpert.schemes.masks import cast_keeping_zeros
-from sparsexpert.schemes.packed import Packed
-from sparsexpert.schemes.scheme import CompressedWeight, Scheme
+from sparsexpert.schemes.scheme import CompressedWeight, Scheme, StoredMatrix, stored_matrix
 from sparsexpert.storage.packed_file import Contents, Parts, flatten
 from sparsexpert.storage.run_state import RunState, Tensors
 
@@ -44,7 +43,7 @@ class Compressor:
     prepare: Callable[[Block], dict[Matrix, Tensor]] = lambda block: {}
     _spent: Spent = field(default_factory=dict)
 
-    def solve(self, matrix: Matrix, problem: Problem) -> Packed | None:
+    def solve(self, matrix: Matrix, problem: Problem) -> StoredMatrix | None:
         """Solve for one matrix and store the result in it. Returns it packed, if its scheme has a grid."""
         with releasing_memory(problem.weight.nbytes):
             compressed: CompressedWeight = resolve(self.method.solver)(problem)
@@ -61,7 +60,7 @@ class Compressor:
 
         def solve_stage(
             stage: BlockStatistics, schemes: Mapping[str, Scheme], own: Container[Matrix]
-        ) -> list[tuple[str, Packed | None, list[list[str]]]]:
+        ) -> list[tuple[str, StoredMatrix | None, list[list[str]]]]:
             solved = []
             for group in list(stage):
                 found = stage.pop(group)  # and with it, its factorisations
@@ -114,7 +113,7 @@ class Compressor:
         return self._entry({n: p for n, p in network.model.named_parameters() if not n.startswith(inside)}, packed, [])
 
     def _entry(
-        self, parameters: Mapping[str, Tensor], packed: dict[str, Packed], notes: list[list[str]]
+        self, parameters: Mapping[str, Tensor], packed: dict[str, StoredMatrix], notes: list[list[str]]
     ) -> tuple[Tensors, Any]:
         """Return what the run state keeps of some parameters, of which some are packed."""
         others = {name: value for name, value in parameters.items() if name.removesuffix(".weight") not in packed}
@@ -145,7 +144,7 @@ class Compressor:
             network,
             self.statistics.examples,
             self.method.needs,
-            "Quantising" if vocabulary else "Pruning",
+            "Quantising" if any(scheme.grid for scheme in schemes.values()) else "Pruning",
             state,
             self._compress_block,
             restore,
@@ -173,17 +172,17 @@ def _read(state: RunState, entry: str, matrices: list[Matrix], name: str) -> Ten
     module, described = name.removesuffix(".weight"), state.value(entry)["matrices"]
     if module not in described:
         return state.tensor(entry, name)
-    weight = Packed(**described[module], values=state.tensor(entry, f"{module}.values")).unpack()
+    weight = stored_matrix(described[module], state.tensor(entry, f"{module}.values")).unpack()
     return weight.T.contiguous() if next(m for m in matrices if m.name == module).is_transposed else weight
 
 
 def packed_parts(network: Network, state: RunState, dtype: torch.dtype | None = None) -> Parts:
-    """Return the contents of a packed file, from the state of a run that put every matrix on a grid.
+    """Return the contents of a packed file, or the matrices of another format, from the state of a run.
 
     The parameters that are not packed are cast to `dtype`, if that is given.
     """
     names, plain = (
-        (_OUTSIDE, *(block.name for block in network.blocks)),
+        [_OUTSIDE] * state.has(_OUTSIDE) + [block.name for block in network.blocks],
         {name for name, _ in network.model.named_parameters()},
     )
 

@@ -10,11 +10,9 @@ import torch
 from torch import Tensor
 
 from sparsexpert.compression.allocation import Allocation, Spent
-from sparsexpert.errors import SparsexpertError
 from sparsexpert.methods.rate_distortion import expected_bits
 from sparsexpert.models.structure import Network
 from sparsexpert.schemes.scheme import Scheme
-from sparsexpert.schemes.sizes import Size, format_bytes
 from sparsexpert.schemes.tile_kinds import MIXED
 from sparsexpert.schemes.tiles import least_bytes, padded_shape
 from sparsexpert.storage.packed_file import header_bytes
@@ -48,20 +46,6 @@ def size_limits(network: Network, dtype: torch.dtype) -> tuple[int, int]:
     """Return the least and the most bytes that a network's file is compressed to. It needs no weights."""
     fixed, weights = _fixed_bytes(network, dtype), sum(math.prod(padded_shape(*s)) for s in _shapes(network).values())
     return fixed + round(weights * LEAST_BITS / 8), fixed + weights * MOST_BITS // 8
-
-
-def checked_size(network: Network, size: Size, dtype: torch.dtype) -> int:
-    """Return the bytes that the file will take at most, or refuse a size that cannot be reached."""
-    (least, most), asked = size_limits(network, dtype), size.nbytes(network.model.num_parameters())
-    if asked < least:
-        raise SparsexpertError(f"--size {size} cannot be reached; the least for this model is {format_bytes(least)}.")
-    return min(asked, most)
-
-
-def size_notes(network: Network, asked: Size | None, size: int) -> list[str]:
-    """Say so if `checked_size` gave less than was asked for."""
-    limited = asked is not None and asked.nbytes(network.model.num_parameters()) > size
-    return [f"--size {asked} is more than is of use, so the file takes about {MOST_BITS} bits a weight."] * limited
 
 
 def _price_for(total: float, predict: Callable[[float], Tensor]) -> float:

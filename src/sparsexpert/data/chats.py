@@ -124,7 +124,8 @@ class ChatTemplate:
         raise error or _refusal("does not show tool calls")
 
     @cached_property
-    def _shows_system(self) -> bool:
+    def shows_system(self) -> bool:
+        """Whether the template has a place for a system message."""
         try:
             return _PROBE in self._render(Chat((Message("system", _PROBE), *_QUESTION.messages)), True)
         except SparsexpertError:
@@ -146,7 +147,7 @@ class ChatTemplate:
     def _prepared(self, chat: Chat) -> Chat:
         """Escape a chat. Where the template has no place for a system message, that opens the first user turn."""
         messages = list(map(self._escaped, chat.messages))
-        if [message.role for message in messages[:2]] == ["system", "user"] and not self._shows_system:
+        if [message.role for message in messages[:2]] == ["system", "user"] and not self.shows_system:
             messages[:2] = [Message("user", f"{messages[0].content}\n\n{messages[1].content}")]
         self._cached_check(tuple((message.role, len(message.tool_calls)) for message in messages), bool(chat.tools))
         return replace(chat, messages=tuple(messages))

@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
-import torch
-
 from sparsexpert import progress
-from sparsexpert.compression.size_allocation import size_limits
+from sparsexpert.compression.sizing import Compress
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.models.zeros import sparsity
 from sparsexpert.results import Trial
 from sparsexpert.runs.run import Run
 from sparsexpert.runs.scores import Scoreboard
+from sparsexpert.runs.sizes import Fit
 from sparsexpert.schemes.patterns import Pattern
 from sparsexpert.schemes.sizes import format_bytes
 from sparsexpert.settings.commands import AdaptSettings, PruneSettings
@@ -79,18 +79,18 @@ def search_sparsity(
 
 
 def search_size(
-    run: Run, settings: PruneSettings, dtype: torch.dtype, data: RecipeData, scores: Scoreboard, state: RunState
-) -> tuple[int, list[Trial]]:
-    """Return the smallest size whose validation perplexity is within --max-loss, and the trials.
+    run: Run, settings: PruneSettings, fit: Fit, data: RecipeData, scores: Scoreboard, state: RunState
+) -> tuple[Compress, list[Trial]]:
+    """Return the step to the smallest size whose validation perplexity is within --max-loss, and the trials.
 
     Sizes are about 2.5% apart. All trials share one pass for the statistics.
     """
-    (least, most), bound = size_limits(run.source.meta_model(), dtype), settings.max_loss or 0.0
+    least, most, bound = fit.least, fit.step.size, settings.max_loss or 0.0
     trials: list[Trial] = []
     best = 0
 
     def steps(size: int) -> list[Step]:
-        return compress_steps(settings, size, dtype)
+        return compress_steps(settings, replace(fit.step, size=size))
 
     def measure(size: int) -> list[float]:
         network = run_recipe(run.load(scores.offloads or not settings.distill_tokens), steps(size), data, state).network
@@ -107,4 +107,4 @@ def search_size(
         return gap
 
     search(gap_at, bound, f"the largest size, {format_bytes(most)},")
-    return best, trials
+    return replace(fit.step, size=best), trials

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from sparsexpert.compression.sizing import Compress
 from sparsexpert.evaluation.answers import Sampler, answer_task
 from sparsexpert.evaluation.metrics import relative_performance
 from sparsexpert.evaluation.perplexity import window_losses
@@ -17,7 +18,7 @@ from sparsexpert.settings.commands import AdaptSettings, CompareSettings, PruneS
 from sparsexpert.settings.groups import SparsityOptions, Training
 from sparsexpert.storage.run_state import RunState
 from sparsexpert.training.executor import RecipeData, run_recipe, steps_key
-from sparsexpert.training.recipes import Compress, Prune, Step, recipe_steps, with_defaults
+from sparsexpert.training.recipes import Prune, Step, recipe_steps, with_defaults
 
 
 @dataclass(frozen=True)

@@ -5,17 +5,25 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import torch
+
 from sparsexpert.data.prompts import PromptFormat, untrained_format
 from sparsexpert.data.records import Chat, Message
 from sparsexpert.data.tokens import Encoder
 from sparsexpert.errors import SparsexpertError
-from sparsexpert.formats.gguf import GGUF_FILE, context_length, write_gguf
+from sparsexpert.formats.embedded_template import embedded_template
+from sparsexpert.formats.gguf import About, check_model, context_length, fixed_bytes, write_gguf
 from sparsexpert.formats.manifest import read_manifest
-from sparsexpert.formats.writers import SaveRequest
-from sparsexpert.models.loading import token_ids
+from sparsexpert.formats.writers import SaveRequest, save_other_files
+from sparsexpert.models.loading import GGUF_FILE, ModelSource
+from sparsexpert.runtime.generator import stop_tokens
+from sparsexpert.schemes.block_types import GGUF_TYPES
+from sparsexpert.schemes.blocks import BlockLayout
 
 Render = Callable[[Sequence[tuple[str, str]]], str]
 _MARK = "\ue000"
+#: Training adds stop tokens and an answer prefix to the header, in at most this many bytes.
+_TRAINED_FORMAT = 512
 
 
 def _literal(text: str) -> str:
@@ -72,19 +80,20 @@ def modelfile(weights: str, template: str, system: str | None, stops: Sequence[s
     return "\n".join(lines) + "\n"
 
 
-def _prompt_format(request: SaveRequest) -> PromptFormat:
+def _encoder(source: ModelSource, prompts: PromptFormat | None) -> Encoder:
     """An expert of version 0.1.0 has no saved format, but one without a chat template names its --template."""
-    manifest, chat = read_manifest(request.source), bool(request.source.tokenizer.chat_template)
+    manifest, chat = read_manifest(source), bool(source.tokenizer.chat_template)
     settings = manifest.settings if manifest and not chat else {}
     template = settings.get("completion_column") and settings.get("template")
-    return request.prompt_format or replace(untrained_format(), chat=chat, template=template)
+    return Encoder(source.tokenizer, 4, prompts or replace(untrained_format(), chat=chat, template=template))
 
 
-def write_gguf_folder(request: SaveRequest) -> list[str]:
-    """Write a GGUF file and its Modelfile."""
-    source, model, prompts = request.source, request.network.model, _prompt_format(request)
-    tokenizer, encoder = source.tokenizer, Encoder(source.tokenizer, 4, prompts)
-    stops = token_ids(tokenizer.eos_token_id, source.generation_settings().get("eos_token_id"), sorted(encoder.stops()))
+def _about(source: ModelSource, encoder: Encoder) -> About:
+    return About(source.name, source.tokenizer, stop_tokens(source, encoder), embedded_template(encoder))
+
+
+def _modelfile(source: ModelSource, encoder: Encoder) -> str:
+    prompts, tokenizer = encoder.format, source.tokenizer
     template = plain_template(*prompts.around_prompt)
     if prompts.chat:
         template = chat_template(
@@ -93,9 +102,23 @@ def write_gguf_folder(request: SaveRequest) -> list[str]:
             prompts.answer_prefix if prompts.answer_prefix.strip() else "",
             prompts.around_prompt,
         )
-    text = modelfile(
-        GGUF_FILE, template, prompts.system, tokenizer.convert_ids_to_tokens(stops), context_length(model.config)
+    stops = tokenizer.convert_ids_to_tokens(stop_tokens(source, encoder))
+    return modelfile(GGUF_FILE, template, prompts.system, stops, context_length(source.config))
+
+
+def gguf_layout(source: ModelSource, dtype: torch.dtype, bits: int | None, prompts: PromptFormat | None) -> BlockLayout:
+    """Return llama.cpp's types, or refuse a model whose folder could not be written."""
+    check_model(source)
+    _modelfile(source, encoder := _encoder(source, prompts))
+    fixed = fixed_bytes(source.meta_model(), _about(source, encoder)) + _TRAINED_FORMAT
+    return BlockLayout("gguf", tuple(GGUF_TYPES), fixed, vocabulary=True, fused=False)
+
+
+def write_gguf_folder(request: SaveRequest) -> list[str]:
+    """Write a GGUF file and its Modelfile, with the config and the tokenizer by which our own commands read it."""
+    source, encoder = request.source, _encoder(request.source, request.prompt_format)
+    (request.folder / "Modelfile").write_text(_modelfile(source, encoder), encoding="utf-8", newline="\n")
+    save_other_files(request)
+    return write_gguf(
+        request.folder / GGUF_FILE, request.network, _about(source, encoder), request.bits, request.packed
     )
-    (request.folder / "Modelfile").write_text(text, encoding="utf-8", newline="\n")
-    file, parameters = request.folder / GGUF_FILE, request.network.each_parameter()
-    return write_gguf(file, model, parameters, tokenizer, source.name, request.bits, stops)

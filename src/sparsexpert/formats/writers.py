@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -11,6 +12,7 @@ from sparsexpert.models.families import refuse_mixture
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.saving import save_config_and_files, save_weights
 from sparsexpert.models.structure import Network
+from sparsexpert.registry import PACKED_METHOD
 from sparsexpert.storage.packed_file import Parts, write_packed
 
 
@@ -32,16 +34,17 @@ class SaveRequest:
     packed: Parts | None = None
 
 
-def _save_other_files(request: SaveRequest) -> None:
+def save_other_files(request: SaveRequest, quantization: dict[str, Any] | None = None) -> None:
+    """Write the config, with `quantization` as its `quantization_config`, and the tokenizer."""
     added = request.prompt_format and request.prompt_format.chat and not request.source.tokenizer.chat_template
     model = request.network, request.source, request.dtype
-    save_config_and_files(request.folder, *model, request.stop_ids, PLAIN_TEMPLATE if added else None)
+    save_config_and_files(request.folder, *model, request.stop_ids, PLAIN_TEMPLATE if added else None, quantization)
 
 
 def write_hf_folder(request: SaveRequest) -> list[str]:
     """Write a folder that `from_pretrained` loads."""
-    save_weights(request.folder, request.network, request.source, request.dtype)
-    _save_other_files(request)
+    save_weights(request.folder, request.network, request.source, request.dtype, {})
+    save_other_files(request)
     return []
 
 
@@ -54,5 +57,5 @@ def write_packed_folder(request: SaveRequest) -> list[str]:
     """Write a folder that `sparsexpert.load` runs without unpacking it."""
     assert request.packed
     write_packed(request.folder, request.packed)
-    _save_other_files(request)
+    save_other_files(request, {"quant_method": PACKED_METHOD})
     return []

@@ -152,3 +152,29 @@ def round_with_feedback(weight: Tensor, rows: Side, columns: Side, rounder: Roun
     parts = zip(*(matrix.split(step) for matrix in matrices), strict=True)
     solved = [_wavefront(rounder, rows.feedback, columns, *part) for part in parts]
     return [torch.cat(part) for part in zip(*solved, strict=True)]
+
+
+def round_columns(
+    nearest: Callable[[Tensor], Tensor],
+    targets: Tensor,
+    _: Tensor,
+    feedback: Tensor,
+    steps: Tensor,
+    mins: Tensor | None = None,
+) -> list[Tensor]:
+    """A `Rounder` onto step · level − min, given the function to the `nearest` level. It keeps the int8 levels.
+
+    Where the step is zero, so is the level.
+    """
+
+    def by_column(matrix: Tensor) -> Tensor:
+        return matrix.T.unflatten(1, (len(feedback), -1)).clone(memory_format=torch.contiguous_format)
+
+    moved, by_step = by_column(targets if mins is None else targets + mins), by_column(steps)
+    levels, inverses = torch.empty_like(moved), torch.where(by_step != 0, by_step.reciprocal(), 0)
+    for column, shares in enumerate(feedback.permute(1, 2, 0)[..., None]):
+        levels[column] = nearest(moved[column] * inverses[column])
+        errors = moved[column].addcmul_(levels[column], by_step[column], value=-1)
+        moved[column + 1 :].addcmul_(shares[column + 1 :], errors, value=-1)
+    found = levels.flatten(1).T * (steps != 0)
+    return [found * steps if mins is None else found * steps - mins, moved.flatten(1).T, found.to(torch.int8)]

@@ -1,10 +1,9 @@
 """The methods of `export --bits`."""
 
-import torch
-from torch import Tensor
+from functools import partial
 
 from sparsexpert.methods.base import Problem
-from sparsexpert.methods.feedback import round_with_feedback
+from sparsexpert.methods.feedback import round_columns, round_with_feedback
 from sparsexpert.methods.rate_distortion import fit_tiles, prepare
 from sparsexpert.registry import Method, Need
 from sparsexpert.schemes.scheme import CompressedWeight, int8_codes, int8_scales
@@ -22,17 +21,6 @@ def quantisation_method(bits: int, has_data: bool) -> Method:
     return Method(Need.NOTHING, lambda problem: problem.scheme.project(problem.weight))
 
 
-def _round_int8(targets: Tensor, _: Tensor, feedback: Tensor, steps: Tensor) -> list[Tensor]:
-    """A `feedback.Rounder` for one block of rows. A weight whose step is zero stays zero."""
-    moved, steps = targets.T.contiguous(), steps.T.contiguous()
-    codes, errors, divisors = torch.empty_like(moved), torch.empty_like(moved), torch.where(steps > 0, steps, 1)
-    for column, step in enumerate(steps):
-        codes[column] = int8_codes(moved[column] / divisors[column])
-        errors[column] = torch.addcmul(moved[column], codes[column], step, value=-1)
-        moved[column + 1 :].addr_(feedback[0, column, column + 1 :], errors[column], alpha=-1)
-    return [(codes * steps).T, errors.T, (codes * (steps > 0)).T.to(torch.int8)]
-
-
 def fit_int8(problem: Problem) -> CompressedWeight:
     """Round the weights that are not zero to int8 codes, with each error compensated by the later columns."""
     assert problem.fisher is None
@@ -40,7 +28,7 @@ def fit_int8(problem: Problem) -> CompressedWeight:
     scales = int8_scales(weight)
     steps = scales.float().repeat_interleave(GROUP_SIZE, 1)[:, : weight.shape[1]] * mask
     steps = steps.div_(rows.axis.scales[:, None]).div_(columns.axis.scales)
-    (codes,) = round_with_feedback(weight, rows, columns, _round_int8, steps)
+    (codes,) = round_with_feedback(weight, rows, columns, partial(round_columns, int8_codes), steps)
     return CompressedWeight(
         problem.scheme, codes[rows.axis.order.argsort()][:, columns.axis.order.argsort()], mask, scales
     )

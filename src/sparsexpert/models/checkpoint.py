@@ -33,6 +33,8 @@ class Stored:
     read: Callable[[], Tensor]
     #: Its names in the files. Several split it evenly, as routed experts' matrices do.
     names: tuple[str, ...] = ()
+    #: How it is quantised, if it is.
+    kind: str | None = None
 
 
 def shard_files(folder: Path, model: str) -> list[Path]:

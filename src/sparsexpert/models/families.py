@@ -88,8 +88,6 @@ FAMILIES: dict[str, Family] = {
 
 def family_of(config: Any) -> Family:
     """Return the family of a model's config, or refuse the model."""
-    if getattr(config, "quantization_config", None):
-        raise SparsexpertError("This checkpoint is quantised; use the model's 16- or 32-bit weights.")
     if config.model_type not in FAMILIES:
         raise SparsexpertError(
             f"Models of type {config.model_type!r} are not supported; use one of: {', '.join(FAMILIES)}."

@@ -22,9 +22,11 @@ from yaml import YAMLError
 from sparsexpert.errors import SparsexpertError, as_user_error
 from sparsexpert.models.checkpoint import INDEX, SINGLE, Stored, in_files, in_memory, match, shard_files, short_name
 from sparsexpert.models.families import family_of
+from sparsexpert.models.integer_groups import dequantising, is_integer_groups
 from sparsexpert.models.offloading import Offloader
 from sparsexpert.models.packed_loading import assemble, unpacking
 from sparsexpert.models.structure import Network
+from sparsexpert.registry import PACKED_METHOD
 from sparsexpert.storage.packed_file import FILE as PACKED_FILE
 from sparsexpert.storage.packed_file import read_packed
 from sparsexpert.storage.tensor_files import as_bytes
@@ -41,6 +43,8 @@ TOKENIZER_FILES = (
     "additional_chat_templates/*",
 )
 OTHER_FILES = ("*processor_config.json", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
+GGUF_FILE = "model.gguf"
+_OWN_FILES = {"packed": PACKED_FILE, "gguf": GGUF_FILE}
 _SMALL_FILES = [*TOKENIZER_FILES, *OTHER_FILES, "*config.json", "*.py", "README.md", "sparsexpert.json"]
 #: Entries of a config that change nothing in what the weights compute.
 _INCIDENTAL = re.compile(
@@ -111,7 +115,7 @@ class ModelSource:
             self.name = str(model) if self.revision else self.folder.resolve().name
             if any(self.folder.glob("*.gguf")) and not (self.folder / "config.json").is_file():
                 raise SparsexpertError(
-                    f"{model} holds GGUF, which runs in llama.cpp or Ollama; give the model that it was made from."
+                    f"{model} holds GGUF with no config.json beside it; give the model that it was made from."
                 )
             if not (self.folder / "config.json").is_file():
                 raise SparsexpertError(f"{model} has no config.json; give a whole model (merge an adapter first).")
@@ -121,6 +125,14 @@ class ModelSource:
             raise SparsexpertError("A live model must be a transformers model without adapters, with tokenizer=.")
         else:
             self.config, self.name = model.config, Path(model.config.name_or_path).name or "model in memory"
+        quantization = getattr(self.config, "quantization_config", None)
+        self._has_groups = isinstance(quantization, dict) and is_integer_groups(quantization)
+        if self._has_groups or (isinstance(quantization, dict) and quantization.get("quant_method") == PACKED_METHOD):
+            del self.config.quantization_config  # the weights are dequantised as they are read
+        elif quantization:
+            raise SparsexpertError(
+                "This checkpoint is quantised; give the model's 16- or 32-bit weights, or our folder."
+            )
         family_of(self.config)
         self.tokenizer = self._read_tokenizer() if tokenizer is None else tokenizer
         self.positions: int = self.config.get_text_config().max_position_embeddings
@@ -193,16 +205,24 @@ class ModelSource:
         """Return the model's structure, with no weights in it."""
         return self._meta_model
 
+    @cached_property
+    def format(self) -> str:
+        """The name of the weights' format. A Hub model's packed or GGUF file is fetched here."""
+        if self.folder is None:
+            return "hf"
+        named = (self.read_json("sparsexpert.json").get("export") or {}).get("format")
+        if file := _OWN_FILES.get(str(named)):
+            self._fetch([file], file)
+        if (self.folder / PACKED_FILE).is_file():
+            return "packed"
+        if (self.folder / GGUF_FILE).is_file() and not any((self.folder / name).exists() for name in (SINGLE, INDEX)):
+            return "gguf"
+        return "compressed-tensors" if self._has_groups else "hf"
+
     @property
     def is_packed(self) -> bool:
-        """Whether the weights are in the packed format. For a Hub model this fetches them if so."""
-        if (
-            self.folder
-            and self.revision
-            and (self.read_json("sparsexpert.json").get("export") or {}).get("format") == "packed"
-        ):
-            self._fetch([PACKED_FILE], PACKED_FILE)
-        return bool(self.folder and (self.folder / PACKED_FILE).is_file())
+        """Whether the weights are in the packed format."""
+        return self.format == "packed"
 
     def _fetch(self, files: Sequence[str | Path], pattern: str) -> None:
         assert self.folder is not None
@@ -223,10 +243,10 @@ class ModelSource:
             return self.with_generation(assemble(self.config, read_packed(self.folder), dtype, install))
 
     def weight_files(self) -> list[Path]:
-        """Return the safetensors files, fetching them first if they are on the Hub."""
+        """Return the weight files, fetching them first if they are on the Hub."""
         assert self.folder is not None
-        if self.is_packed:
-            return [self.folder / PACKED_FILE]
+        if self.format in _OWN_FILES:
+            return [self.folder / _OWN_FILES[self.format]]
         listed = shard_files(self.folder, self.name) if (self.folder / INDEX).exists() else [self.folder / SINGLE]
         self._fetch(listed, "model*.safetensors*")
         return shard_files(self.folder, self.name)
@@ -241,7 +261,12 @@ class ModelSource:
             return in_memory(dict(self._live.named_parameters()))
         if self.folder and self.is_packed:
             return unpacking(self.meta_model(), read_packed(self.folder), self.config_dtype)
-        return in_files(self.weight_files(), self.name)
+        if self.format == "gguf":
+            from sparsexpert.models.gguf_tensors import in_gguf  # gguf is slow to import
+
+            return in_gguf(self.weight_files()[0], self.meta_model(), self.config_dtype)
+        found = in_files(self.weight_files(), self.name)
+        return dequantising(found, self.config_dtype, self.name) if self._has_groups else found
 
     @cached_property
     def stored(self) -> dict[str, Stored]:

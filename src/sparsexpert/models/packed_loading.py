@@ -22,8 +22,8 @@ def unpacking(meta: Network, contents: Contents, dtype: torch.dtype) -> dict[str
     def entry(name: str, packed: Packed) -> Stored:
         own = getattr(torch, packed.kind) if "float" in packed.kind and dtype.itemsize == 2 else dtype
         if name in transposed:
-            return Stored((packed.columns, packed.rows), own, lambda: packed.unpack().T.contiguous())
-        return Stored((packed.rows, packed.columns), own, packed.unpack)
+            return Stored((packed.columns, packed.rows), own, lambda: packed.unpack().T.contiguous(), kind=packed.kind)
+        return Stored((packed.rows, packed.columns), own, packed.unpack, kind=packed.kind)
 
     return in_memory(contents.tensors) | {f"{name}.weight": entry(name, m) for name, m in contents.matrices.items()}
 

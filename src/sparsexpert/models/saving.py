@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,8 @@ from sparsexpert.schemes.masks import cast_keeping_zeros
 from sparsexpert.storage.tensor_files import tensor_file
 
 SHARD_BYTES = 5 * 10**9
+#: By a weight's name: a function that returns the tensors to save in its place.
+Quantised = Mapping[str, Callable[[], dict[str, Tensor]]]
 
 
 def _cast(name: str, tensor: Tensor, original: Stored, dtype: torch.dtype, in_block: bool) -> Tensor:
@@ -36,23 +38,29 @@ def _cast(name: str, tensor: Tensor, original: Stored, dtype: torch.dtype, in_bl
 
 
 def _checkpoint_tensors(
-    network: Network, source: ModelSource, dtype: torch.dtype | None, meta: bool
+    network: Network, source: ModelSource, dtype: torch.dtype | None, quantised: Quantised, meta: bool
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield the tensors to save, under their names in the base model's files. With `meta`, only shapes and types."""
     shapes = ((name, parameter.to("meta")) for name, parameter in network.model.named_parameters())
     for name, tensor in shapes if meta else network.each_parameter():
         original, names = source.stored[name], source.stored[name].names
+        if name in quantised:
+            for part, value in quantised[name]().items():
+                yield names[0].removesuffix("weight") + part, value.to("meta") if meta else value
+            continue
         tensor = _cast(name, tensor, original, dtype or original.dtype, name.startswith(f"{network.family.blocks}."))
         yield from zip(names, tensor.flatten(0, -2).chunk(len(names)) if names[1:] else [tensor], strict=True)
-    for name, extra in source.extra_tensors().items():
+    for name, extra in () if quantised else source.extra_tensors().items():
         yield name, torch.empty(extra.shape, dtype=extra.dtype, device="meta") if meta else extra.read()
 
 
-def save_weights(folder: Path, network: Network, source: ModelSource, dtype: torch.dtype | None) -> None:
+def save_weights(
+    folder: Path, network: Network, source: ModelSource, dtype: torch.dtype | None, quantised: Quantised
+) -> None:
     """Write safetensors shards, a tensor at a time. Without a `dtype`, each tensor keeps its type in the base model."""
     shards: list[dict[str, Tensor]] = [{}]
     size = 0
-    for name, like in _checkpoint_tensors(network, source, dtype, meta=True):
+    for name, like in _checkpoint_tensors(network, source, dtype, quantised, meta=True):
         if size and size + like.nbytes > SHARD_BYTES:
             shards.append({})
             size = 0
@@ -66,7 +74,7 @@ def save_weights(folder: Path, network: Network, source: ModelSource, dtype: tor
             file: stack.enter_context(tensor_file(folder / file, shard, {"format": "pt"}))
             for file, shard in zip(files, shards, strict=True)
         }
-        for name, tensor in _checkpoint_tensors(network, source, dtype, meta=False):
+        for name, tensor in _checkpoint_tensors(network, source, dtype, quantised, meta=False):
             writers[homes[name]](name, tensor)
     if shards[1:]:
         index = {"metadata": {"total_size": sum(t.nbytes for s in shards for t in s.values())}, "weight_map": homes}
@@ -105,6 +113,7 @@ def _config(network: Network, source: ModelSource, dtype: torch.dtype | None, ha
             part.update(dict.fromkeys(part.keys() & {"dtype", "torch_dtype"}, name))
     if Path(config.get("_name_or_path") or "").is_absolute():
         del config["_name_or_path"]
+    config.pop("quantization_config", None)
     return {key: value for key, value in config.items() if key != "auto_map" or has_code}
 
 
@@ -131,10 +140,12 @@ def save_config_and_files(
     dtype: torch.dtype | None,
     stop_ids: Collection[int] = (),
     chat_template: str | None = None,
+    quantization: dict[str, Any] | None = None,
 ) -> None:
     """Write all that lies beside the weights. Generation also stops at `stop_ids`; `chat_template` is an added one."""
     code = _code_files(source, "config.json")
-    _write_json(folder / "config.json", _config(network, source, dtype, code is not None))
+    added = {"quantization_config": quantization} if quantization else {}
+    _write_json(folder / "config.json", _config(network, source, dtype, code is not None) | added)
     generation = source.generation_settings() or network.model.generation_config.to_diff_dict()
     if stop_ids:
         stops = token_ids(generation.get("eos_token_id"), sorted(stop_ids))

@@ -7,6 +7,7 @@ from sparsexpert.compression.allocation import Allocation
 from sparsexpert.compression.domain_statistics import statistics_bytes
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.hardware.devices import free_memory
+from sparsexpert.methods.block_rounding import BLOCKS
 from sparsexpert.methods.quantisation import TILES, quantisation_method
 from sparsexpert.planning.footprint import ROOM, SOLVER, WEIGHTS, WINDOW, Footprint, Sizes
 from sparsexpert.registry import FORMATS, METHODS, Method, Need
@@ -147,12 +148,15 @@ def for_build(
 
 def for_export(sizes: Footprint, settings: ExportSettings, tokens: int, itemsize: int) -> Demand:
     """Return what `export` needs. It holds the whole model only to generate text for the closing table."""
-    bits = settings.bits or 16
-    work = sizes.solving(needs := quantisation_method(bits, bool(tokens)).needs, tokens)
+    bits, form = settings.width, FORMATS[settings.format]
+    needs = (BLOCKS if tokens and form.layout else quantisation_method(bits, bool(tokens))).needs
+    work = sizes.solving(needs, tokens)
     work = {"leave out --data" if hint == SOLVER else hint: size for hint, size in work.items()}
     vocabulary = {WEIGHTS: 6 * sizes.meta.model.get_input_embeddings().weight.numel()}
-    form = FORMATS[settings.format]
     size = Allocation.of_bits(sizes.meta, bits, sizes.dtype).nbytes(sizes.meta, itemsize) if form.bits else sizes.whole
+    size += form.stores_codes * sum(
+        m.weight.numel() for m in sizes.meta.vocabulary_matrices if form.layout
+    )  # in 16 bits
     memory = _added(_largest(work, vocabulary), {WEIGHTS: sizes.offloaded})
     streams = settings.no_eval or not tokens or not fits_whole(sizes, sizes.one_pass)
     return Demand(

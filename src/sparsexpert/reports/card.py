@@ -38,13 +38,17 @@ def model_card(
         f"# A domain expert from {_literal(base)}",
         "",
         f"Made with sparsexpert from {_literal(base)}, whose licence ({licence_name}) applies to it.",
-        FORMATS[form].usage,
+        f"Its format is {form}. Within its folder, run it with {'either of' if FORMATS[form].usage[1:] else 'this'}:",
+        "",
+        "```sh",
+        *FORMATS[form].usage,
+        "```",
         "",
         *(f"{number}. {_literal(step)}" for number, step in enumerate(lineage, 1)),
         "",
     ]
     if prompting:
-        advice = "`sparsexpert generate` and `chat` apply these; give them to other servers."
+        advice = "`sparsexpert serve`, `generate` and `chat` apply these; give them to other servers."
         lines += ["## Prompt format", "", advice, ""]
         for name, text in prompting.items():
             lines += [f"{name}:", "", *(f"    {line}" for line in text.splitlines()), ""]

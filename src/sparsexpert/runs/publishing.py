@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +22,14 @@ from sparsexpert.formats.manifest import (
     run_folder,
     write_seen,
 )
-from sparsexpert.formats.writers import SaveRequest, write_hf_folder, write_packed_folder
+from sparsexpert.formats.writers import SaveRequest
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.zeros import Zeros
+from sparsexpert.registry import FORMATS, resolve
 from sparsexpert.reports.card import model_card
 from sparsexpert.reports.pages import expert_page
 from sparsexpert.results import DISTILLING, Comparison, DataSource, ExpertResult, Trial
+from sparsexpert.runs.hub import push
 from sparsexpert.runs.run import Run
 from sparsexpert.runs.scores import Scoreboard
 from sparsexpert.settings.base import Settings
@@ -55,8 +57,11 @@ def manifest_of(
     how = [resolved.get("recipe") or resolved.get("method") or resolved["format"]]
     how += [f"{resolved['bits']} bits"] if resolved.get("bits") else []
     how += [resolved["sparsity"]] if "width" in str(resolved.get("sparsity")) else []
-    if "size" in resolved and (resolved["size"] or command == "compress"):
-        how = [resolved["size"] or f"within {resolved['max_loss']:.1%}", *filter(None, [resolved["sparsity"]])]
+    if "size" in resolved and (resolved["size"] or resolved["bits"] or command == "compress"):
+        target = f"{resolved['bits']} bits" if resolved["bits"] else resolved["size"]
+        how = [
+            *filter(None, [target or f"within {resolved['max_loss']:.1%}", resolved["format"], resolved["sparsity"]])
+        ]
     how += ["distilled"] * bool(resolved.get("distill_tokens"))
     on = f" on {', '.join(item.name for item in data)}" if data else ""
     step = f"{command} ({', '.join(how)}) of {source.name}{on}: {zeros.sparsity():.1%} zeros"
@@ -91,10 +96,10 @@ def describe(folder: Path, manifest: Manifest, source: ModelSource) -> None:
     (folder / "README.md").write_text(card, encoding="utf-8")
 
 
-def write_model(request: SaveRequest) -> dict[str, Any]:
-    """Write a packed folder if there are codes, or else an ordinary one. Returns what that adds to the manifest."""
-    (write_packed_folder if request.packed else write_hf_folder)(request)
-    return {"export": {"format": "packed"}, "bits": request.packed.bits()} if request.packed else {}
+def write_model(request: SaveRequest, form: str, notes: list[str]) -> dict[str, Any]:
+    """Write a folder in a format, and add to `notes`. Returns what that adds to the manifest."""
+    notes += resolve(FORMATS[form].writer)(request)
+    return {"export": {"format": form}, "bits": request.packed.bits()} if request.packed else {}
 
 
 def weight_bytes(folder: Path) -> int:
@@ -115,7 +120,9 @@ def publish_expert(
     resolved = {"seq_len": encoder.window, "calib_tokens": splits.calib_tokens, "device": run.device.type}
     with staged_expert(run) as folder:
         form = write_model(
-            SaveRequest(folder, outcome.network, run.source, run.saved_dtype, prompts, stops, packed=outcome.packed)
+            SaveRequest(folder, outcome.network, run.source, run.saved_dtype, prompts, stops, packed=outcome.packed),
+            outcome.format,
+            outcome.notes,
         )
         if outcome.adapter:
             shutil.copytree(outcome.adapter, folder / SUBFOLDER)
@@ -135,7 +142,9 @@ def publish_expert(
     made = trials, outcome.log, notes, scores.samples(), report, size, manifest.bits, outcome.phases
     result = ExpertResult(run.out, manifest.sparsity, run.seconds, comparison, met, *made)
     write_run(run.out, result, splits.seen, expert_page(result, manifest.matrices))
-    return result
+    if settings.push_to_hub and (result.collapsed or met is False):
+        return replace(result, notes=[*notes, "The model has collapsed or missed --max-loss, so it was not uploaded."])
+    return replace(result, notes=notes + push(run.out, settings))
 
 
 def write_run(out: Path, result: Any, seen: SeenData | None, page: str | None = None) -> None:

@@ -10,12 +10,11 @@ from typing import Any
 import torch
 
 from sparsexpert import distributed
-from sparsexpert.compression.size_allocation import checked_size
 from sparsexpert.formats.manifest import EXPERT_FOLDER, RUN_FOLDER, read_manifest, run_folder
 from sparsexpert.hardware.devices import choose_device, choose_dtype
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.structure import Network
-from sparsexpert.schemes.sizes import Size
+from sparsexpert.runs.hub import check_repository
 from sparsexpert.settings.base import Settings
 from sparsexpert.storage.atomic import check_output, output_path
 from sparsexpert.storage.ownership import written_by
@@ -47,11 +46,6 @@ class Run:
         """Return the type of what a packed file holds unpacked. Without `fetch`, as far as the config tells."""
         return self.source.plain_dtype(self.dtype, self.saved_dtype is not None, fetch)
 
-    def checked_size(self, size: Size, fetch: bool) -> int:
-        """Return the bytes of a packed file. A size that the config shows to be too small fetches no weights."""
-        found = checked_size(self.source.meta_model(), size, self.plain_dtype(fetch=False))
-        return checked_size(self.source.meta_model(), size, self.plain_dtype()) if fetch else found
-
     @property
     def seconds(self) -> float:
         """The time since the run began."""
@@ -78,6 +72,7 @@ def start_run(command: str, source: ModelSource, settings: Any, out: str | Path 
         replaces = settings.overwrite or (resuming and written_by(folder) == run_id(folder))
         check_output(folder, EXPERT_FOLDER, replaces, guarded)
         check_output(run_folder(folder), RUN_FOLDER, replaces, guarded)
+        check_repository(settings)
         return replaces
 
     read_manifest(source)

@@ -1,5 +1,6 @@
 """Opening a model to run it: a packed one stays packed."""
 
+from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, NoReturn
@@ -20,42 +21,48 @@ def _refuse_saving(*_: Any, **__: Any) -> NoReturn:
     raise SparsexpertError("A packed model cannot be saved by transformers; use `export --format hf` on its folder.")
 
 
-def open_on_cpu(source: ModelSource, dtype: torch.dtype) -> Any:
-    """Return a packed folder's model on the CPU kernels, with fused decoding where the family allows it."""
-    from sparsexpert.kernels.cpu import CpuOperand  # Numba is slow to import
-    from sparsexpert.runtime.fused import FusedForward, can_fuse
-
-    model = source.assembled(dtype, partial(install_packed, CpuOperand))
-    if can_fuse(network := Network(model)):
-        replace_forward(network.body, FusedForward(network))
-    return model
+def _already_tied(*_: Any, **__: Any) -> None:
+    """A packed head shares the embedding's matrix, and has no parameter to tie. lm-eval would try."""
 
 
-def open_with_triton(source: ModelSource, dtype: torch.dtype, device: torch.device) -> Any:
-    """Return a packed folder's model on the Triton kernel."""
-    from sparsexpert.kernels.gpu import GpuOperand
-
-    return source.assembled(dtype, partial(install_packed, partial(GpuOperand, device=device))).to(device)
-
-
-def _open_packed(source: ModelSource, settings: Hardware) -> Any:
-    device = choose_device(settings.device)
-    if device.type == "cuda" and find_spec("triton"):
-        model = open_with_triton(source, choose_dtype(settings.dtype, device), device)
-    elif settings.device in (None, "cpu"):
-        model = open_on_cpu(source, choose_dtype(settings.dtype, torch.device("cpu")))
-    else:
+def packed_device(named: str | None) -> torch.device:
+    """Return the device on which a packed model is to run, or refuse the one that was `named`."""
+    if (device := choose_device(named)).type == "cuda" and find_spec("triton"):
+        return device
+    if named not in (None, "cpu"):
         raise SparsexpertError(
             "Packed models run on the CPU, or on CUDA with Triton; otherwise unpack with `export --format hf`."
         )
-    model.save_pretrained = _refuse_saving
+    return torch.device("cpu")
+
+
+def installer(device: torch.device, triton: bool = False) -> Callable[..., None]:
+    """Return what puts packed matrices into a model. With `triton`, it uses that kernel even on the CPU."""
+    if triton or device.type == "cuda":
+        from sparsexpert.kernels.gpu import GpuOperand
+
+        return partial(install_packed, partial(GpuOperand, device=device))
+    from sparsexpert.kernels.cpu import CpuOperand  # Numba is slow to import
+
+    return partial(install_packed, CpuOperand)
+
+
+def ready(model: Any, device: torch.device) -> Any:
+    """Return a model whose packed matrices are in place, with fused decoding where device and family allow it."""
+    if device.type == "cpu":
+        from sparsexpert.runtime.fused import FusedForward, can_fuse
+
+        if can_fuse(network := Network(model)):
+            replace_forward(network.body, FusedForward(network))
+    model.save_pretrained, model.tie_weights = _refuse_saving, _already_tied
     return model
 
 
 def open_model(source: ModelSource, settings: Hardware, only_to_run: bool = True) -> Any:
     """Return a transformers model, packed if its folder is. With `only_to_run`, it may be unfit to train or save."""
     if source.is_packed:
-        return _open_packed(source, settings)
+        device = packed_device(settings.device)
+        return ready(source.assembled(choose_dtype(settings.dtype, device), installer(device)).to(device), device)
     device = choose_device(settings.device)
     network = source.load(device, choose_dtype(settings.dtype, device))
     if only_to_run and device.type == "cuda":

@@ -2,11 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparsexpert.errors import SparsexpertError
+from sparsexpert.schemes.block_types import BLOCK_TYPES
+from sparsexpert.schemes.blocks import Blocks
 from sparsexpert.schemes.masks import select
 from sparsexpert.schemes.packed import Packed, in_groups, pack_mixed, pack_plain
 from sparsexpert.schemes.patterns import Pattern
@@ -16,6 +19,14 @@ from sparsexpert.schemes.tiles import TileCodes, least_bytes, padded_shape
 #: An embedding outgrows a block, so it is rounded this many weights at a time.
 _AT_ONCE = 2**20
 _LARGEST_INT8 = 127
+
+
+StoredMatrix = Packed | Blocks
+
+
+def stored_matrix(description: dict[str, Any], values: Tensor) -> StoredMatrix:
+    """Return the matrix that has this `description`."""
+    return (Blocks if description["kind"] in BLOCK_TYPES else Packed)(**description, values=values)
 
 
 def int8_scales(weight: Tensor) -> Tensor:
@@ -34,7 +45,7 @@ class Scheme:
 
     #: The weights to remove. Without a pattern, zeros stay where they are.
     pattern: Pattern | None = None
-    #: A key of `tile_kinds.MATRIX_KINDS`. Without one, weights stay floats of the model's type.
+    #: A key of `MATRIX_KINDS` or `BLOCK_TYPES`. Without one, weights stay floats of the model's type.
     grid: str | None = None
     #: For mixed tiles: λ, the loss that a bit is worth. It gives way where the matrix's bytes would leave `size_range`.
     price: float = 0.0
@@ -94,15 +105,19 @@ class CompressedWeight:
     scales: Tensor | None = None
     #: For mixed tiles: what gives `codes` their values and their places.
     tiles: TileCodes | None = None
+    #: For another runtime's type: the whole matrix.
+    blocks: Blocks | None = None
 
     def dequantize(self) -> Tensor:
         """Return the float32 matrix."""
         if self.tiles:
             return self.tiles.dequantize()
+        if self.blocks:
+            return self.blocks.unpack().to(self.codes.device)
         if self.scales is not None:
             return (in_groups(self.codes) * self.scales.float()[..., None]).flatten(1)[:, : self.codes.shape[1]]
         return self.codes.float() if self.mask is None else self.codes.float() * self.mask
 
-    def pack(self) -> Packed:
-        """Return the matrix as the packed format and its kernels lay it out. The scheme must have a grid."""
-        return pack_mixed(self.tiles) if self.tiles else pack_plain(self.codes, self.scales)
+    def pack(self) -> StoredMatrix:
+        """Return the matrix as its format lays it out. The scheme must have a grid."""
+        return self.blocks or (pack_mixed(self.tiles) if self.tiles else pack_plain(self.codes, self.scales))

@@ -8,7 +8,6 @@ from pydantic import Field, model_validator
 from sparsexpert.registry import FORMATS, METHODS
 from sparsexpert.settings.base import (
     HALF,
-    SIZE_HELP,
     SYSTEM_HELP,
     Count,
     FileSize,
@@ -29,10 +28,12 @@ from sparsexpert.settings.groups import (
     DryRunOption,
     EvalOptions,
     Hardware,
+    HubOptions,
     LoopOptions,
     OverwriteOption,
     ResumeOption,
     SamplingOptions,
+    SizeOptions,
     SparsityOptions,
     SuiteOptions,
     TaskOptions,
@@ -65,7 +66,9 @@ class EvalSettings(ResumeOption, OverwriteOption, TaskOptions):
         return self
 
 
-class PruneSettings(DryRunOption, OverwriteOption, SuiteOptions, EvalOptions, CalibrationOptions, SparsityOptions):
+class PruneSettings(
+    HubOptions, DryRunOption, OverwriteOption, SuiteOptions, EvalOptions, CalibrationOptions, SparsityOptions
+):
     """The options of `prune`."""
 
     method: MethodName = option("refit", "How weights are chosen.")
@@ -112,10 +115,9 @@ def _needs_sparsity(settings: Any) -> Any:
     return settings
 
 
-class CompressSettings(PruneSettings):
+class CompressSettings(PruneSettings, SizeOptions):
     """The options of `compress`."""
 
-    size: FileSize | None = option(None, SIZE_HELP)
     sparsity: Sparsity | None = option(None, "Prune to this first, and keep those zeros. Default: the solver chooses.")
     max_loss: Fraction | None = option(
         None, "Allowed perplexity gap on held-out data, such as 10%. Alone, it finds the smallest size.", gt=0
@@ -126,11 +128,16 @@ class CompressSettings(PruneSettings):
     @property
     def searches(self) -> bool:
         """Whether the run searches for the smallest size within --max-loss."""
-        return self.size is None
+        return not (self.size or self.bits)
+
+    @property
+    def fits(self) -> bool:
+        """It always does."""
+        return True
 
     @model_validator(mode="after")
     def _has_a_target(self) -> Self:
-        if self.size is None and self.max_loss is None:
+        if self.searches and self.max_loss is None:
             raise ValueError("--size is needed, such as --size 20%; or --max-loss, to find the size")
         return self
 
@@ -143,7 +150,7 @@ class CallbackSettings(LoopOptions, SparsityOptions):
     _whole_channels = model_validator(mode="after")(_refuse_width)
 
 
-class AdaptSettings(LoopOptions, Training, PruneSettings):
+class AdaptSettings(LoopOptions, Training, PruneSettings, SizeOptions):
     """The options of `adapt`."""
 
     recipe: RecipeName = option("refit", "How pruning and training are combined.")
@@ -152,7 +159,6 @@ class AdaptSettings(LoopOptions, Training, PruneSettings):
     )
     rank: Count = option(8, "LoRA rank; alpha is twice this.")
     reference: bool = option(False, "Also train the dense LoRA, and put it in the closing table.")
-    size: FileSize | None = option(None, f"{SIZE_HELP} The output is then packed, and by default not pruned.")
     distill_tokens: Tokens | None = option(  # type: ignore[assignment]
         None, "With --size: tokens of distillation from the tuned model. Default: half an epoch."
     )
@@ -160,17 +166,17 @@ class AdaptSettings(LoopOptions, Training, PruneSettings):
     @property
     def searches(self) -> bool:
         """Whether the run searches for the highest sparsity within --max-loss."""
-        return super().searches and self.size is None
+        return super().searches and not self.fits
 
     @property
     def validates(self) -> bool:
         """Whether a second split is held out, on which to choose a sparsity or a checkpoint."""
-        return super().validates if self.size else self.searches
+        return super().validates if self.fits else self.searches
 
     @property
     def prunes(self) -> bool:
         """Whether the recipe prunes. With a size, the default one does so only if a sparsity is named."""
-        return self.recipe != "dense" and not (self.size and self.recipe == "refit" and self.sparsity is None)
+        return self.recipe != "dense" and not (self.fits and self.recipe == "refit" and self.sparsity is None)
 
     @model_validator(mode="after")
     def _options_suit_the_recipe(self) -> Self:
@@ -180,16 +186,18 @@ class AdaptSettings(LoopOptions, Training, PruneSettings):
         if self.recipe == "refit" and self.method is None:
             idle |= {"comparison_group"}
         if self.recipe == "dense":
-            idle |= {"method", *SparsityOptions.model_fields, *(() if self.size else ("max_loss", "reference"))}
+            idle |= {"method", *SparsityOptions.model_fields, *(() if self.fits else ("max_loss", "reference"))}
         given = sorted(name for name in idle if getattr(self, name) != type(self).model_fields[name].default)
         if given:
             raise ValueError(f"{flag(given[0])} has no meaning with --recipe {self.recipe}; leave it out")
         if self.reference and self.no_eval:
             raise ValueError("--reference needs held-out scores; drop --no-eval")
-        if self.distill_tokens and not self.size:
+        if self.distill_tokens and not self.fits:
             raise ValueError(
                 "in `adapt`, --distill-tokens needs --size; without one, the pruned model trains on the data"
             )
+        if self.prunes and not self.sparsity and self.format and FORMATS[self.format].layout:
+            raise ValueError(f"--recipe {self.recipe} makes zeros, which save nothing in {self.format}; leave it out")
         return self if self.prunes else _needs_sparsity(self)
 
 
@@ -200,17 +208,16 @@ class AddSettings(DryRunOption, CalibrationOptions):
     sum_only: bool = option(False, "Make a store that keeps only the running sum: it does not grow, or forget.")
 
 
-class BuildSettings(DryRunOption, OverwriteOption, Hardware, SparsityOptions):
+class BuildSettings(HubOptions, DryRunOption, OverwriteOption, Hardware, SizeOptions):
     """The options of `domains build`."""
 
     domain: Many[str] = option((), "A domain to build from, as NAME or NAME=WEIGHT; repeatable. Default: all, equally.")
-    size: FileSize | None = option(None, f"{SIZE_HELP} The output is then packed.")
 
     @model_validator(mode="after")
     def _one_target(self) -> Self:
-        if self.size and self.sparsity and self.sparsity.width:
+        if self.fits and self.sparsity and self.sparsity.width:
             raise ValueError(f"a store describes the whole width, so --size cannot follow --sparsity {self.sparsity}")
-        return _needs_sparsity(self) if self.size else self
+        return _needs_sparsity(self) if self.fits else self
 
 
 class StudySettings(ResumeOption, OverwriteOption, EvalOptions, CalibrationOptions):
@@ -264,12 +271,19 @@ class AnalyzeSettings(OverwriteOption):
     no_base: bool = option(False, "Compare adapters only with each other, and load no base model.")
 
 
-class ExportSettings(DryRunOption, OverwriteOption, EvalOptions, CalibrationOptions):
+class ExportSettings(HubOptions, DryRunOption, OverwriteOption, EvalOptions, CalibrationOptions):
     """The options of `export`."""
 
     format: FormatName = option("packed", "packed is for our runtime, and hf unpacks it.")
-    bits: int | None = option(None, "16, 8 or 4 for packed; 16 (F16) or 8 (Q8_0) for gguf. Default: 16.")
+    bits: int | None = option(
+        None, "packed: 16, 8 or 4. gguf: 16 (F16) or 8 (Q8_0). compressed-tensors: 8 or 4. Default: the first."
+    )
     no_eval: bool = option(False, "Hold nothing of --data out, and skip the closing comparison.")
+
+    @property
+    def width(self) -> int:
+        """The bits that were asked for, or the format's default."""
+        return self.bits or (*FORMATS[self.format].bits, 16)[0]
 
     @model_validator(mode="after")
     def _bits_suit_the_format(self) -> Self:

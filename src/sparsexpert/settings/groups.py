@@ -5,12 +5,16 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
+from sparsexpert.registry import FORMATS
 from sparsexpert.schemes.patterns import Pattern
 from sparsexpert.settings.base import (
     HALF,
     PLACEHOLDER,
+    SIZE_HELP,
     SYSTEM_HELP,
     Count,
+    FileSize,
+    FormatName,
     Fraction,
     Many,
     Positive,
@@ -46,6 +50,21 @@ class DryRunOption(ResumeOption):
     """For commands that estimate their memory and disk first."""
 
     dry_run: bool = option(False, "Print the memory and the disk that the run needs, and write nothing.")
+
+
+class HubOptions(Settings):
+    """For commands that write a model."""
+
+    push_to_hub: str | None = option(
+        None, "Upload the output folder to this repository of the Hub, as USER/NAME.", pattern=r"^[\w.-]+/[\w.-]+$"
+    )
+    public: bool = option(False, "With --push-to-hub: the repository is public. Otherwise it is private.")
+
+    @model_validator(mode="after")
+    def _public_needs_a_repository(self) -> Self:
+        if self.public and not self.push_to_hub:
+            raise ValueError("--public needs --push-to-hub")
+        return self
 
 
 class Columns(Settings):
@@ -151,6 +170,38 @@ class SparsityOptions(Settings):
     def pattern(self) -> Pattern:
         """The sparsity asked for, or the default."""
         return self.sparsity or HALF
+
+
+class SizeOptions(SparsityOptions):
+    """The size and the format of a file that a model is fitted into."""
+
+    size: FileSize | None = option(None, SIZE_HELP)
+    format: FormatName | None = option(
+        None,
+        "With a size: packed (the default), gguf for llama.cpp and Ollama, or compressed-tensors for vLLM.",
+    )
+    bits: Count | None = option(None, "For compressed-tensors, in place of a size: 4 or 8 for every block's matrices.")
+
+    @property
+    def fits(self) -> bool:
+        """Whether the model is quantised to fit a file."""
+        return bool(self.size or self.bits)
+
+    @model_validator(mode="after")
+    def _format_suits(self) -> Self:
+        if self.bits and (
+            self.size or self.format != "compressed-tensors" or self.bits not in FORMATS[self.format].bits
+        ):
+            raise ValueError(
+                "--bits is 4 or 8 with --format compressed-tensors; otherwise give only a --size, such as 4bits"
+            )
+        if self.format and not (self.fits and (FORMATS[self.format].layout or FORMATS[self.format].stores_codes)):
+            raise ValueError(
+                "--format is packed, gguf or compressed-tensors, and needs a --size; `export` converts a model"
+            )
+        if self.format and FORMATS[self.format].layout and self.sparsity and not self.sparsity.width:
+            raise ValueError(f"zeros save nothing in {self.format}; use --sparsity width:25%, or --format packed")
+        return self
 
 
 class SplitOptions(EvalOptions, CalibrationOptions):

@@ -12,8 +12,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from sparsexpert.errors import SparsexpertError, as_user_error, first_line
+from sparsexpert.errors import SparsexpertError, first_line
 from sparsexpert.schemes.packed import Packed
+from sparsexpert.schemes.scheme import stored_matrix
 from sparsexpert.storage import packed_v1
 from sparsexpert.storage.tensor_files import as_bytes, file_header, tensor_file
 
@@ -28,7 +29,7 @@ class Contents:
     """The tensors of a packed file."""
 
     #: By module name, each as (out, in).
-    matrices: dict[str, Packed]
+    matrices: dict[str, Any]
     #: The rest of the state dict.
     tensors: dict[str, Tensor]
 
@@ -45,9 +46,9 @@ class Parts:
         meta = {name: read().to("meta") for name, read in self.tensors.items()}
         return header_bytes(meta, self.described) + sum(tensor.nbytes for tensor in meta.values())
 
-    def matrix(self, name: str) -> Packed:
-        """Read one packed matrix."""
-        return Packed(**self.described[name], values=self.tensors[f"{name}.values"]())
+    def matrix(self, name: str) -> Any:
+        """Read one matrix, which is `Packed` or `Blocks`."""
+        return stored_matrix(self.described[name], self.tensors[f"{name}.values"]())
 
     def bits(self) -> dict[str, float]:
         """Return the bits that each matrix takes for a weight."""
@@ -140,9 +141,3 @@ def read_packed(folder: Path) -> Contents:
         return unflatten(tensors, header["matrices"], version)
     except (SafetensorError, OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
         raise SparsexpertError(f"{file} is damaged ({first_line(error)}); copy or export it again.") from None
-
-
-def packed_kinds(file: Path) -> list[str]:
-    """Return how the matrices of a file are stored."""
-    with as_user_error(f"{file} is damaged", "copy or export it again"), safe_open(file, "pt") as opened:
-        return sorted({matrix["kind"] for matrix in json.loads(opened.metadata()[_KEY])["matrices"].values()})

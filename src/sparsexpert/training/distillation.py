@@ -51,7 +51,7 @@ def distill_scales(
     state: RunState,
 ) -> tuple[Parts, Log]:
     """Train the scales of a network that holds the weights of `packed`, in place. Returns the changed file."""
-    axes = {m.name: packed.matrix(m.name).axes for m in network.matrices}
+    axes = {m.name: packed.matrix(m.name).axes for m in network.matrices if m.name in packed.described}
     scales, schedule = partial(attach_scales, axes=axes), _schedule(examples, _HIGHEST_RATE, seed)
     model, log = fit(network, scales, examples, schedule, state, DISTILLING, (), validation, _WARMUP_STEPS)
     trained = merge_scales(model, network, state.within("merged"))

@@ -12,7 +12,7 @@ from typing import Any
 from sparsexpert.calibration.statistics import Statistics
 from sparsexpert.compression.allocation import uses_saliency
 from sparsexpert.compression.pruning import calibrate, prune_network
-from sparsexpert.compression.sizing import calibrate_for_size, compress_network
+from sparsexpert.compression.sizing import Compress, calibrate_for_size, compress_network
 from sparsexpert.data.batches import Example, count_tokens
 from sparsexpert.hardware.memory import Cost, measured
 from sparsexpert.models.structure import Network
@@ -20,7 +20,7 @@ from sparsexpert.registry import METHODS
 from sparsexpert.results import DISTILLING
 from sparsexpert.storage.packed_file import Parts
 from sparsexpert.storage.run_state import RunState
-from sparsexpert.training.recipes import Compress, Distill, Prune, Step, Teach, Train
+from sparsexpert.training.recipes import Distill, Prune, Step, Teach, Train
 from sparsexpert.training.teacher import topped_up, with_soft_targets
 
 
@@ -53,8 +53,9 @@ class Outcome:
     cost: Cost = field(default_factory=Cost)
     #: A folder with the peft adapter, if training was the only step and kept no mask.
     adapter: Path | None = None
-    #: The packed file, if a step made one. It is read from the run state.
+    #: The quantised matrices, if a step made them, and their format. They are read from the run state.
     packed: Parts | None = None
+    format: str = "hf"
     #: The name of each run of training.
     phases: list[str] = field(default_factory=list)
     #: The examples with a teacher's predictions, once a step has made them.
@@ -84,7 +85,7 @@ def _part_names(steps: Sequence[Step], seed: int | None) -> Iterator[tuple[str, 
             kind = step.method, bool(step.settings.pattern.group), uses_saliency(METHODS[step.method], step.settings)
             shared = steps_key([*steps[:count], kind], seed)
         elif isinstance(step, Compress):
-            shared = steps_key([*steps[:count], "any size"], seed)
+            shared = steps_key([*steps[:count], "any size", step.layout], seed)
         yield shared, own
 
 
@@ -97,7 +98,7 @@ def discard_work(state: RunState, steps: Sequence[Step], seed: int | None, keep:
 
 def _calibrate(network: Network, step: Prune | Compress, examples: Sequence[Example], state: RunState) -> Statistics:
     if isinstance(step, Compress):
-        return calibrate_for_size(network, examples, state)
+        return calibrate_for_size(network, examples, state, step.layout)
     return calibrate(network, METHODS[step.method], examples, step.settings, state)
 
 
@@ -156,8 +157,8 @@ def run_recipe(network: Network, steps: Sequence[Step], data: RecipeData, state:
                         outcome.network, METHODS[step.method], statistics, step.settings, part
                     )
                 case Compress():
-                    outcome.packed, notes = compress_network(outcome.network, statistics, step.size, step.dtype, part)
-                    outcome.notes += notes
+                    outcome.packed, notes = compress_network(outcome.network, statistics, step, part)
+                    outcome.notes, outcome.format = outcome.notes + notes, step.format
                 case Train():
                     _train(outcome, step, data, part, alone=len(steps) == 1)
                 case Teach():

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import torch
-
+from sparsexpert.compression.sizing import Compress
 from sparsexpert.results import TRAINING, TRAINING_SPARSE
 from sparsexpert.settings.base import narrowed
 from sparsexpert.settings.commands import AdaptSettings, CallbackSettings, PruneSettings
@@ -46,15 +45,6 @@ class Prune:
 
     method: str
     settings: SparsityOptions
-
-
-@dataclass(frozen=True)
-class Compress:
-    """A recipe step that fits the model into a packed file of at most `size` bytes, keeping any pruned weights zero."""
-
-    size: int
-    #: The type of the parameters that are not packed.
-    dtype: torch.dtype
 
 
 @dataclass(frozen=True)
@@ -157,7 +147,7 @@ def recipe_steps(settings: PruneSettings) -> list[Step]:
     return _distilled(settings, _prune(settings))
 
 
-def compress_steps(settings: PruneSettings, size: int, dtype: torch.dtype) -> list[Step]:
+def compress_steps(settings: PruneSettings, step: Compress) -> list[Step]:
     """Return the steps of `compress`, or those that follow the recipe in `adapt --size`."""
     prunes = settings.sparsity and not isinstance(settings, AdaptSettings)
-    return _distilled(settings, *([_prune(settings)] if prunes else []), Compress(size, dtype))
+    return _distilled(settings, *([_prune(settings)] if prunes else []), step)

@@ -1,4 +1,4 @@
-"""Training the row and column scales of mixed tiles, which changes a packed file and not its size.
+"""Training the row and column scales of quantised matrices, which changes a file and not its size.
 
 Scales are rounded as the file stores them, behind a straight-through estimator, so what is trained is what is saved.
 """
@@ -16,8 +16,8 @@ from sparsexpert.models.structure import Matrix, Network
 from sparsexpert.schemes.tiles import Axis
 from sparsexpert.storage.run_state import RunState
 
-#: A matrix's rows and its columns.
-Axes = tuple[Axis, Axis]
+#: A matrix's rows and its columns, if those have scales.
+Axes = tuple[Axis, Axis | None]
 #: A scale can move by at least this many octaves, unless its axis spans too many already.
 _MARGIN = 0.25
 
@@ -43,15 +43,15 @@ class TrainedAxis(nn.Module):
 
 
 def _forward(matrix: Matrix, x: Tensor) -> Tensor:
-    rows, columns = (axis().to(x.dtype) for axis in matrix.layer.trained_axes)
-    out = nn.functional.linear(x * columns, matrix.weight) * rows
+    rows, *columns = (axis().to(x.dtype) for axis in matrix.layer.trained_axes)
+    out = nn.functional.linear(x * columns[0] if columns else x, matrix.weight) * rows
     return out if matrix.layer.bias is None else out + matrix.layer.bias
 
 
 def attach_scales(network: Network, axes: Mapping[str, Axes]) -> Any:
-    """Give each of the blocks' matrices trainable scales, and return the model."""
-    for matrix in network.matrices:
-        matrix.layer.trained_axes = nn.ModuleList(TrainedAxis(axis, network.device) for axis in axes[matrix.name])
+    """Give the blocks' matrices that have `axes` trainable scales, and return the model."""
+    for matrix in (matrix for matrix in network.matrices if matrix.name in axes):
+        matrix.layer.trained_axes = nn.ModuleList(TrainedAxis(a, network.device) for a in axes[matrix.name] if a)
         replace_forward(matrix.layer, partial(_forward, matrix))
     return network.model
 
@@ -63,13 +63,15 @@ def merge_scales(model: Any, network: Network, state: RunState) -> dict[str, Axe
     `network` is that model's own or, if the model is sharded, the offloaded one that it came from.
     """
     trained = {}
-    for matrix in Network(model).matrices:
+    for matrix in (matrix for matrix in Network(model).matrices if hasattr(matrix.layer, "trained_axes")):
         trained[matrix.name] = matrix.layer.trained_axes
         del matrix.layer.trained_axes
         restore_forward(matrix.layer)
     for block in network.each():
-        for matrix in block.matrices:
-            rows, columns = (axis() for axis in trained[matrix.name])
-            matrix.write(matrix.weight * rows[:, None] * columns)
+        for matrix in (matrix for matrix in block.matrices if matrix.name in trained):
+            rows, *columns = (axis() for axis in trained[matrix.name])
+            matrix.write(matrix.weight * rows[:, None] * math.prod(columns))
         network.keep(block, state)
-    return {name: (rows.trained(), columns.trained()) for name, (rows, columns) in trained.items()}
+    return {
+        name: (rows.trained(), columns[0].trained() if columns else None) for name, (rows, *columns) in trained.items()
+    }

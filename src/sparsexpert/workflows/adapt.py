@@ -7,7 +7,6 @@ from typing import Any
 
 from sparsexpert import distributed
 from sparsexpert.compression.allocation import chosen_matrices, refuse_fewer_zeros
-from sparsexpert.compression.size_allocation import size_notes
 from sparsexpert.data.batches import count_tokens
 from sparsexpert.experiments.bound_search import search_sparsity
 from sparsexpert.models.families import refuse_mixture
@@ -19,8 +18,9 @@ from sparsexpert.planning.plans import plan_run, takes_dry_run
 from sparsexpert.results import DENSE_LORA, TUNED, ExpertResult, Plan, Trial
 from sparsexpert.runs.data_splits import find_data, load_splits, with_general_text
 from sparsexpert.runs.publishing import publish_expert
-from sparsexpert.runs.run import Run, start_run
+from sparsexpert.runs.run import start_run
 from sparsexpert.runs.scores import Scoreboard
+from sparsexpert.runs.sizes import Fit, fit_of
 from sparsexpert.schemes.patterns import SPARSE_FROM, Pattern
 from sparsexpert.settings.base import narrowed, validate
 from sparsexpert.settings.commands import AdaptSettings
@@ -43,9 +43,9 @@ def _keeps_zeros(settings: AdaptSettings, base: Network, present: float) -> bool
     )
 
 
-def _steps(run: Run, settings: AdaptSettings, keeps_zeros: bool, size: int | None) -> list[Step]:
+def _steps(settings: AdaptSettings, keeps_zeros: bool, fit: Fit | None) -> list[Step]:
     tuning = keeping_zeros(settings) if keeps_zeros else recipe_steps(settings)
-    return tuning + (compress_steps(settings, size, run.plain_dtype()) if size else [])
+    return tuning + (compress_steps(settings, fit.step) if fit else [])
 
 
 def _reference(settings: AdaptSettings, steps: list[Step], dense: list[Step]) -> tuple[str, list[Step]]:
@@ -78,8 +78,11 @@ def adapt(
     settings, matrices = with_defaults(asked, meta.config.hidden_size), chosen_matrices(meta, asked)
     inputs = find_data(data, eval_data, settings, source.positions, capped=bool(settings.train_tokens))
     run = start_run("adapt", source, settings, out, inputs.files)
-    size = run.checked_size(settings.size, fetch=not settings.dry_run) if settings.size else None
+    if settings.fits:
+        fit_of(run, settings)  # before the data is read
     splits = load_splits(source, inputs, narrowed(SplitOptions, settings, validation=settings.validates, trains=True))
+    fit = fit_of(run, settings, splits.encoder.format) if settings.fits else None
+    size = fit.step.size if fit else None
     if size and settings.distill_tokens is None:
         settings = settings.model_copy(update={"distill_tokens": count_tokens(splits.distillation)})
     plan = plan_run(run, settings, splits, partial(for_adapt, size=size))
@@ -103,11 +106,11 @@ def adapt(
         del base
         examples = splits.recipe_data(new_tokens)
         dense = recipe_steps(with_defaults(asked.model_copy(update={"recipe": "dense"}), meta.config.hidden_size))
-        name, reference = _reference(settings, _steps(run, settings, keeps_zeros, size), dense)
+        name, reference = _reference(settings, _steps(settings, keeps_zeros, fit), dense)
         if reference and splits.test:
             scores.add(name, run_recipe(run.load(plan.streams), reference, examples, state).network)
         if settings.searches:
             settings, trials = search_sparsity(run, settings, examples, scores, state)
-        outcome = run_recipe(run.load(plan.streams), _steps(run, settings, keeps_zeros, size), examples, state)
-        outcome.notes += size_notes(meta, settings.size, size or 0)
+        outcome = run_recipe(run.load(plan.streams), _steps(settings, keeps_zeros, fit), examples, state)
+        outcome.notes += fit.notes if fit else []
         return distributed.broadcast_result(lambda: publish_expert(run, settings, outcome, scores, trials))

@@ -9,7 +9,6 @@ from pydantic import TypeAdapter
 
 from sparsexpert import progress
 from sparsexpert.compression.allocation import chosen_matrices, refuse_fewer_zeros
-from sparsexpert.compression.size_allocation import checked_size
 from sparsexpert.data.sources import Source
 from sparsexpert.data.tasks import digest
 from sparsexpert.errors import SparsexpertError
@@ -23,13 +22,13 @@ from sparsexpert.models.zeros import sparsity
 from sparsexpert.reports.pages import compare_page
 from sparsexpert.results import CompareResult, Entry
 from sparsexpert.runs.data_splits import find_data, load_splits
+from sparsexpert.runs.sizes import checked_fit
 from sparsexpert.settings.base import narrowed, validate
 from sparsexpert.settings.commands import CompareSettings
 from sparsexpert.settings.groups import SparsityOptions, SplitOptions
 from sparsexpert.storage.atomic import check_space, output_path, replace_file, write_json
 from sparsexpert.storage.resuming import STUDY_FOLDER, check_resumable, open_run_state
 from sparsexpert.training.executor import RecipeData, discard_work
-from sparsexpert.training.recipes import Compress
 from sparsexpert.training.stops import unlearnt_stops
 
 
@@ -50,10 +49,10 @@ def compare(
     settings, source = validate(CompareSettings, options, config), ModelSource(model, tokenizer)
     folder, device, meta, seed = output_path(out), choose_device(settings.device), source.meta_model(), settings.seed[0]
     dtype, trains = choose_dtype(settings.dtype, device), bool(settings.recipe)
-    if trains or settings.size:
-        refuse_mixture(source.config, "--recipe" if trains else "--size")
+    if trains:
+        refuse_mixture(source.config, "--recipe")
     plain = source.plain_dtype(dtype, settings.dtype is not None) if settings.size else dtype
-    sized = {str(size): Compress(checked_size(meta, size, plain), plain) for size in settings.size}
+    sized = {str(size): checked_fit(source, plain, size).step for size in settings.size}
     for pattern in settings.sparsity:
         chosen_matrices(meta, SparsityOptions(sparsity=pattern))
     rows = list(dict.fromkeys(comparison_rows(settings, meta.config.hidden_size, sized)))

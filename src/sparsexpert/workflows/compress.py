@@ -1,4 +1,4 @@
-"""`compress`: a packed model of a given size, without training."""
+"""`compress`: a model file of a given size, without training."""
 
 from dataclasses import replace
 from functools import partial
@@ -7,7 +7,6 @@ from typing import Any
 
 from sparsexpert import distributed
 from sparsexpert.compression.allocation import chosen_matrices, refuse_fewer_zeros
-from sparsexpert.compression.size_allocation import size_limits, size_notes
 from sparsexpert.experiments.bound_search import search_size
 from sparsexpert.models.families import refuse_mixture
 from sparsexpert.models.loading import ModelSource
@@ -19,6 +18,7 @@ from sparsexpert.runs.data_splits import find_data, load_splits, with_general_te
 from sparsexpert.runs.publishing import publish_expert
 from sparsexpert.runs.run import start_run
 from sparsexpert.runs.scores import Scoreboard
+from sparsexpert.runs.sizes import fit_of
 from sparsexpert.settings.base import narrowed, validate
 from sparsexpert.settings.commands import CompressSettings
 from sparsexpert.settings.groups import SplitOptions
@@ -39,7 +39,7 @@ def compress(
     config: str | Path | None = None,
     **options: Any,
 ) -> ExpertResult | Plan:
-    """Fit `model` into a size for the domain of `data`, and write the packed folder `out`.
+    """Fit `model` into a size for the domain of `data`, and write the folder `out`.
 
     `model` and `data` are as for `prune`. `options` are those of `CompressSettings`.
     """
@@ -51,13 +51,12 @@ def compress(
     matrices = chosen_matrices(meta, settings)
     inputs = find_data(data, eval_data, settings, source.positions, capped=True)
     run = start_run("compress", source, settings, out, inputs.files)
-    size = run.checked_size(settings.size, fetch=not settings.dry_run) if settings.size else 0
-    dtype = run.plain_dtype(fetch=not settings.dry_run)
-    size = size or size_limits(meta, dtype)[1]
+    fit_of(run, settings)  # before the data is read
     splits = load_splits(source, inputs, narrowed(SplitOptions, settings, validation=settings.validates))
-    plan = plan_run(run, settings, splits, partial(for_compress, size=size))
+    fit = fit_of(run, settings, splits.encoder.format)
+    plan = plan_run(run, settings, splits, partial(for_compress, size=fit.step.size))
     if settings.dry_run:
-        return replace(plan, output_bytes=size)
+        return replace(plan, output_bytes=fit.step.size)
 
     base, trials, offload = run.load(plan.streams), list[Trial](), plan.streams or not settings.distill_tokens
     if settings.sparsity:
@@ -66,9 +65,9 @@ def compress(
         splits = with_general_text(splits, base, settings, trains=False)
         scores = Scoreboard(run, splits, base, settings.seed, settings.searches)
         del base
-        examples = splits.recipe_data()
+        examples, step = splits.recipe_data(), fit.step
         if settings.searches:
-            size, trials = search_size(run, settings, dtype, examples, scores, state)
-        outcome = run_recipe(run.load(offload), compress_steps(settings, size, dtype), examples, state)
-        outcome.notes += size_notes(meta, settings.size, size)
+            step, trials = search_size(run, settings, fit, examples, scores, state)
+        outcome = run_recipe(run.load(offload), compress_steps(settings, step), examples, state)
+        outcome.notes += fit.notes
         return distributed.broadcast_result(lambda: publish_expert(run, settings, outcome, scores, trials))

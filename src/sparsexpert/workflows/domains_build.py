@@ -9,18 +9,18 @@ from typing import Any
 from sparsexpert import distributed
 from sparsexpert.compression.allocation import chosen_matrices, refuse_fewer_zeros
 from sparsexpert.compression.domain_statistics import compress_from_statistics, prune_from_statistics
-from sparsexpert.compression.size_allocation import size_notes
 from sparsexpert.errors import SparsexpertError
-from sparsexpert.formats.manifest import Manifest
+from sparsexpert.formats.manifest import Manifest, saved_format
 from sparsexpert.formats.writers import SaveRequest
-from sparsexpert.models.families import refuse_mixture
 from sparsexpert.models.zeros import Zeros
 from sparsexpert.planning.demands import for_build
 from sparsexpert.planning.plans import plan_run, takes_dry_run
 from sparsexpert.registry import METHODS, Need
 from sparsexpert.results import ExpertResult, Plan
+from sparsexpert.runs.hub import push
 from sparsexpert.runs.publishing import describe, manifest_of, staged_expert, weight_bytes, write_model
 from sparsexpert.runs.run import start_run
+from sparsexpert.runs.sizes import fit_of
 from sparsexpert.runs.stores import store_model
 from sparsexpert.schemes.patterns import Pattern
 from sparsexpert.settings.base import HALF, validate
@@ -60,15 +60,14 @@ def build(
     if not opened.names:
         raise SparsexpertError(f"{store} holds no domain; add one first.")
     source = store_model(opened, model, tokenizer)
-    matrices = chosen_matrices(meta := source.meta_model(), settings)
-    if settings.size:
-        refuse_mixture(source.config, "--size")
-        if Need.FISHER not in method.needs:
-            raise SparsexpertError(
-                f"--size needs refit's statistics, and {store} has {opened.index.method}'s; make a new store."
-            )
+    matrices = chosen_matrices(source.meta_model(), settings)
+    if settings.fits and Need.FISHER not in method.needs:
+        raise SparsexpertError(
+            f"--size needs refit's statistics, and {store} has {opened.index.method}'s; make a new store."
+        )
     run = start_run("domains build", source, settings, out, [opened.path])
-    size = run.checked_size(settings.size, fetch=not settings.dry_run) if settings.size else None
+    fit = fit_of(run, settings, saved_format(source)) if settings.fits else None
+    size = fit.step.size if fit else None
     plan = plan_run(run, settings, None, partial(for_build, method=method, size=size))
     if settings.dry_run:
         return replace(plan, output_bytes=size)
@@ -85,7 +84,8 @@ def build(
 
     def publish() -> tuple[Manifest, int]:
         with staged_expert(run) as folder:
-            form = write_model(SaveRequest(folder, network, source, run.saved_dtype, packed=packed))
+            request = SaveRequest(folder, network, source, run.saved_dtype, saved_format(source), packed=packed)
+            form = write_model(request, fit.step.format if fit else "hf", notes)
             manifest = manifest_of(
                 run, settings, Zeros.of(network), data, None, method=opened.index.method, domain=used
             ).model_copy(update=form)
@@ -97,9 +97,10 @@ def build(
         notes = (
             prune_from_statistics(network, method, read, settings, state.within("pruning")) if settings.sparsity else []
         )
-        if size:
-            packed, more = compress_from_statistics(network, read, size, run.plain_dtype(), state)
-            notes += more + size_notes(meta, settings.size, size)
+        if fit:
+            packed, more = compress_from_statistics(network, read, fit.step, state)
+            notes += more + fit.notes
         made, written = distributed.broadcast_result(publish)
+        notes += distributed.broadcast_result(lambda: push(run.out, settings))
     notes.append("A build reads no data, so it is not scored; compare it with the base model by `sparsexpert eval`.")
     return ExpertResult(run.out, made.sparsity, run.seconds, notes=notes, bytes=written, bits=made.bits)

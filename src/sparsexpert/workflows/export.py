@@ -1,4 +1,4 @@
-"""`export`: a model as a packed, an ordinary or a GGUF folder."""
+"""`export`: a model as a folder in another format."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -10,12 +10,14 @@ from sparsexpert.calibration.fisher import FISHER_FRACTION
 from sparsexpert.calibration.statistics import Statistics, with_fisher
 from sparsexpert.compression.allocation import Allocation
 from sparsexpert.compression.pipeline import Compressor, packed_parts
+from sparsexpert.compression.type_allocation import allocate_types
 from sparsexpert.data.prompts import PromptFormat, choose_format
 from sparsexpert.data.sources import as_sources
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.evaluation.perplexity import fingerprint
 from sparsexpert.formats.manifest import Manifest, read_manifest, read_seen, saved_format
 from sparsexpert.formats.writers import SaveRequest
+from sparsexpert.methods.block_rounding import BLOCKS
 from sparsexpert.methods.quantisation import quantisation_method
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.zeros import Zeros
@@ -24,9 +26,11 @@ from sparsexpert.planning.plans import plan_run, takes_dry_run
 from sparsexpert.registry import FORMATS, Need, resolve
 from sparsexpert.results import ExportResult, Plan
 from sparsexpert.runs.data_splits import DataInputs, load_splits
+from sparsexpert.runs.hub import push
 from sparsexpert.runs.publishing import describe, manifest_of, staged_expert, weight_bytes, write_run
 from sparsexpert.runs.run import start_run
 from sparsexpert.runs.scores import Scoreboard
+from sparsexpert.runs.sizes import checked_fit
 from sparsexpert.schemes.patterns import SPARSE_FROM
 from sparsexpert.settings.base import narrowed, validate
 from sparsexpert.settings.commands import ExportSettings
@@ -57,14 +61,16 @@ def export(
 ) -> ExportResult | Plan:
     """Write `model` to the folder `out` in another format. `options` are those of `ExportSettings`.
 
-    `data` lets 8- and 4-bit packing compensate for its rounding, and some of it is held out to show the result.
+    `data` lets 8- and 4-bit formats compensate for their rounding, and some of it is held out to show the result.
     """
     settings, source = validate(ExportSettings, options, config), ModelSource(model, tokenizer)
     inputs = DataInputs(as_sources(data), as_sources(eval_data))
-    form, bits = FORMATS[settings.format], settings.bits or 16
+    form, bits = FORMATS[settings.format], settings.width
     has_data, meta = bool(inputs.data or inputs.eval_data), source.meta_model()
     if has_data and (not form.stores_codes or bits == 16):
-        raise SparsexpertError("--data serves only --format packed with --bits 8 or 4; leave it out.")
+        raise SparsexpertError(
+            "--data serves only packed and compressed-tensors at 8 or 4 bits; for calibrated GGUF, use `compress`."
+        )
     if form.checker:
         resolve(form.checker)(source)
     run = start_run("export", source, settings, out, inputs.files)
@@ -72,6 +78,11 @@ def export(
     if not splits:  # nothing is computed, so each tensor is held exactly
         exact = source.config_dtype if settings.dry_run else source.stored_dtype
         run = replace(run, device=torch.device("cpu"), dtype=run.saved_dtype or exact)
+    step = (
+        checked_fit(source, run.plain_dtype(not settings.dry_run), None, settings.format, bits).step
+        if form.layout and form.stores_codes
+        else None
+    )
     examples = splits.calibration if splits else []
     plan = plan_run(run, settings, splits, for_export)
     if settings.dry_run:
@@ -85,6 +96,9 @@ def export(
         scores = Scoreboard(run, splits, run.load(plan.streams), settings.seed) if splits else None
         if form.stores_codes:
             allocation, method = Allocation.of_bits(network, bits, run.dtype), quantisation_method(bits, has_data)
+            if step and step.layout:
+                allocation = allocate_types(network, step.layout, step.size, {})
+                method = BLOCKS if has_data else replace(BLOCKS, needs=Need.NOTHING)
             statistics = Statistics(examples)
             if Need.FISHER in method.needs:
                 statistics = with_fisher(network, examples, FISHER_FRACTION, state)
@@ -101,12 +115,12 @@ def export(
         describe(folder, _carried_over(manifest, read_manifest(source), settings, prompts), source)
     if bits == 4 and not has_data:
         notes.append("The weights were rounded without data, which loses far more at 4 bits; pass --data.")
-    if settings.format == "gguf" and zeros.sparsity() > SPARSE_FROM:
-        notes.append("llama.cpp stores and multiplies zeros like any other weight; --sparsity width:25% helps there.")
+    if form.layout and zeros.sparsity() > SPARSE_FROM:
+        notes.append(f"In {settings.format}, zeros are weights like any other; --sparsity width:25% helps there.")
     dense = meta.model.num_parameters() * source.stored_dtype.itemsize
     result = ExportResult(
         run.out, settings.format, zeros.sparsity(), size, dense, run.seconds, comparison, notes, samples
     )
     if seen := splits.seen if splits else read_seen(source):
         write_run(run.out, result, seen)
-    return result
+    return replace(result, notes=notes + push(run.out, settings))

@@ -8,7 +8,6 @@ from sparsexpert.formats.manifest import read_manifest
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.zeros import Zeros, pattern_of
 from sparsexpert.results import Inspection
-from sparsexpert.storage.packed_file import packed_kinds
 
 
 def inspect(model: str | Path) -> Inspection:
@@ -20,8 +19,8 @@ def inspect(model: str | Path) -> Inspection:
     return Inspection(
         model=source.name,
         family=source.config.model_type,
-        dtype=f"packed {', '.join(packed_kinds(source.weight_files()[0]))}"
-        if source.is_packed
+        dtype=f"{source.format} {', '.join(sorted({entry.kind for entry in source.stored.values() if entry.kind}))}"
+        if source.format != "hf"
         else str(network.dtype).removeprefix("torch."),
         parameters=sum(parameter.numel() for parameter in network.model.parameters()),
         prunable=sum(zeros.sizes.values()),
