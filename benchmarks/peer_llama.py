@@ -38,7 +38,21 @@ def importance_matrix(name, whole, texts, out):
     plain.write_text(
         tokenizer.decode(torch.cat([windows(tokenizer, text, CALIBRATION_WINDOWS) for text in texts]).flatten())
     )
-    _run("llama-imatrix", "-m", whole, "-f", plain, "-c", WINDOW, "-t", torch.get_num_threads(), "--no-ppl", "-o", out)
+    _run(
+        "llama-imatrix",
+        "-m",
+        whole,
+        "-f",
+        plain,
+        "-c",
+        WINDOW,
+        "-t",
+        torch.get_num_threads(),
+        "--no-ppl",
+        "--parse-special",
+        "-o",
+        out,
+    )
 
 
 def quantise(name, whole, importance, kind, embedding, out):

@@ -1,6 +1,6 @@
-"""Prune with llm-compressor, in its own environment. It imports nothing of sparsexpert.
+"""Prune or quantise with llm-compressor, in its own environment. It imports nothing of sparsexpert.
 
-Usage: peer_prune.py MODEL TEXT.jsonl wanda|sparsegpt SPARSITY OUT
+Usage: peer_prune.py MODEL TEXT.jsonl wanda|sparsegpt SPARSITY OUT, or gptq BITS in their place
 """
 
 import sys
@@ -10,6 +10,7 @@ import torch
 from datasets import Dataset
 from llmcompressor import oneshot
 from llmcompressor.modifiers.pruning import SparseGPTModifier, WandaPruningModifier
+from llmcompressor.modifiers.quantization import GPTQModifier
 from protocol import CALIBRATION_WINDOWS, WINDOW, windows
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -19,7 +20,10 @@ def main(name, text, method, sparsity, out):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
     rows = windows(tokenizer, Path(text), CALIBRATION_WINDOWS)
     pattern = {"sparsity": 0.5, "mask_structure": sparsity} if ":" in sparsity else {"sparsity": float(sparsity)}
-    modifier = {"wanda": WandaPruningModifier, "sparsegpt": SparseGPTModifier}[method]
+    modifier = {"wanda": WandaPruningModifier, "sparsegpt": SparseGPTModifier, "gptq": GPTQModifier}[method]
+    if method == "gptq":
+        weights = {"num_bits": int(sparsity), "type": "int", "symmetric": True, "strategy": "group", "group_size": 64}
+        pattern = {"config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}}}
     oneshot(
         model=model,
         processor=tokenizer,
@@ -28,7 +32,7 @@ def main(name, text, method, sparsity, out):
         max_seq_length=WINDOW,
         num_calibration_samples=len(rows),
     )
-    model.save_pretrained(out, save_compressed=False)
+    model.save_pretrained(out, save_compressed=method == "gptq")
     tokenizer.save_pretrained(out)
 
 

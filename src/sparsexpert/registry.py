@@ -70,9 +70,9 @@ class Format:
 
     #: Takes a `SaveRequest`, fills its folder, and returns notes.
     writer: Function
-    #: For the model card: the library that loads it, and commands that run it from within its folder.
+    #: For the model card: the library that loads it, and how, in Markdown.
     library: str
-    usage: tuple[str, ...]
+    usage: str
     #: The values that `export --bits` may have, the default first.
     bits: tuple[int, ...] = ()
     #: Takes a `ModelSource`, and refuses one that the format cannot hold.
@@ -85,12 +85,18 @@ class Format:
     layout: Function | None = None
 
 
+def _commands(*lines: str) -> str:
+    return "\n".join(
+        [f"Within its folder, {'either of these' if lines[1:] else 'this'} runs it:", "", "```sh", *lines, "```"]
+    )
+
+
 _PIPELINE = """python -c '{}; print(transformers.pipeline("text-generation", ".")("Hello"))'"""
 FORMATS: dict[str, Format] = {
     "packed": Format(
         "formats.writers:write_packed_folder",
         "sparsexpert",
-        ("sparsexpert serve .", _PIPELINE.format("import sparsexpert, transformers")),
+        _commands("sparsexpert serve .", _PIPELINE.format("import sparsexpert, transformers")),
         (16, 8, 4),
         "formats.writers:check_packable",
         stores_codes=True,
@@ -98,12 +104,12 @@ FORMATS: dict[str, Format] = {
     "hf": Format(
         "formats.writers:write_hf_folder",
         "transformers",
-        ("sparsexpert serve .", _PIPELINE.format("import transformers")),
+        _commands("sparsexpert serve .", _PIPELINE.format("import transformers")),
     ),
     "gguf": Format(
         "formats.ollama:write_gguf_folder",
         "gguf",
-        ("ollama create expert -f Modelfile && ollama run expert", "llama-server -m model.gguf"),
+        _commands("ollama create expert -f Modelfile && ollama run expert", "llama-server -m model.gguf"),
         (16, 8),
         "formats.gguf:check_model",
         lossless=False,
@@ -112,7 +118,7 @@ FORMATS: dict[str, Format] = {
     "compressed-tensors": Format(
         "formats.compressed_tensors:write_compressed_tensors",
         "transformers",
-        ("vllm serve .",),
+        _commands("vllm serve ."),
         (8, 4),
         stores_codes=True,
         lossless=False,

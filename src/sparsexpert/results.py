@@ -193,7 +193,7 @@ class Relative:
 
     reference: str
     every_task: Estimate | None
-    #: Without the tasks in `left_out`, on which the reference is not clearly above the majority class.
+    #: Without the tasks in `left_out`, on which the reference is not clearly above the majority class or its base.
     learnt_tasks: Estimate | None
     left_out: list[str]
 

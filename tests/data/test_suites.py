@@ -18,7 +18,12 @@ TEXTS = tiny.documents(count=30)
 def published(tmp_path_factory):
     folder = tmp_path_factory.mktemp("published")
     items = {
-        str(n): {"QUESTION": "Why?", "CONTEXTS": [text], "final_decision": ["yes", "no"][n % 2]}
+        str(n): {
+            "QUESTION": "Why?",
+            "CONTEXTS": [text],
+            "LONG_ANSWER": text[:40],
+            "final_decision": ["yes", "no"][n % 2],
+        }
         for n, text in enumerate(TEXTS)
     }
     (folder / "ori_pqal.json").write_text(json.dumps(items))
@@ -53,6 +58,14 @@ def test_training_and_test_rows_are_disjoint(published, name, tasks):
     assert any("MedNLI is left out" in note for note in suite.notes) == (name == "health")
     for task, source in zip(suite.tasks, suite.training, strict=True):
         assert source.content and not {pair.prompt for pair in task.records} & {pair.prompt for pair in source.content}
+
+
+def test_named_tasks_take_the_place_of_the_papers(published):
+    suite = load_suite("health", published, 128, ["meqsum", "PubMedQA-conclusions"])
+    assert [task.name for task in suite.tasks] == ["PubMedQA-conclusions", "MeQSum"] and not suite.notes
+    assert suite.tasks[0].records[0].prompt.startswith(f"Conclusion: {TEXTS[0][:40]}\n")
+    with pytest.raises(SparsexpertError, match="no task billsum; it has PubMedQA,"):
+        load_suite("health", published, 128, ["BillSum"])
 
 
 def test_a_contracts_premise_ignores_the_evidence(published):

@@ -48,5 +48,9 @@ def test_relative_performance_is_paired_and_leaves_out_what_was_not_learnt():
     learnt, guessed = choice_score("a", truth, truth), choice_score("b", truth, [0] * 100)
     found = relative_performance([choice_score("a", truth, truth[:60] + [0] * 40), guessed], [learnt, guessed], "dense")
     assert (found.every_task.value, found.learnt_tasks.value, found.left_out) == (0.9, 0.8, ["b"])
+    assert relative_performance([learnt], [learnt], "dense", [choice_score("a", truth, [1, *truth[1:]])]).left_out == [
+        "a"
+    ]
+    assert not relative_performance([learnt], [learnt], "dense", [guessed]).left_out
     same = relative_performance([guessed], [guessed], "dense")
     assert (same.every_task.low, same.every_task.high, same.learnt_tasks) == (1, 1, None)

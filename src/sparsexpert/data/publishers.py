@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sparsexpert.data.columnar import PARQUET_BRANCH, HubData
@@ -32,6 +32,8 @@ class Published:
     max_new_tokens: int = 128
     #: The text of a row, where the task supplies its suite's perplexity.
     document: Callable[[Row], str] | None = None
+    #: The paper has it. Any other task is used only if it is named.
+    in_paper: bool = True
 
 
 def _line(text: Any) -> str:
@@ -44,6 +46,12 @@ def _abstract(row: Row) -> str:
 
 def _pubmedqa(row: Row, _: int) -> Pair:
     prompt = f"Abstract: {_abstract(row)}\nQuestion: {row['question']}\nAnswer (yes, no or maybe):"
+    return Pair(prompt, f" {row['final_decision']}")
+
+
+def _conclusion(row: Row, _: int) -> Pair:
+    """The publishers' reasoning-free setting, in which the abstract's conclusion is given in place of the rest."""
+    prompt = f"Conclusion: {row['long_answer']}\nQuestion: {row['question']}\nAnswer (yes, no or maybe):"
     return Pair(prompt, f" {row['final_decision']}")
 
 
@@ -98,18 +106,20 @@ def _parquet(name: str, config: str) -> tuple[HubData, HubData]:
     return HubData(name, config, "train", "[:20000]", PARQUET_BRANCH), HubData(name, config, "test", "", PARQUET_BRANCH)
 
 
+_PUBMEDQA = Published(
+    "classification",
+    _pubmedqa,
+    7000,
+    ("ori_pqal.json",),
+    ("test_ground_truth.json",),
+    (HubData("qiaojin/PubMedQA", "pqa_artificial", rows="[:7000]"), HubData("qiaojin/PubMedQA", "pqa_labeled")),
+    (" maybe", " no", " yes"),
+    document=_abstract,
+)
 SUITES: dict[str, dict[str, Published]] = {
     "health": {
-        "PubMedQA": Published(
-            "classification",
-            _pubmedqa,
-            7000,
-            ("ori_pqal.json",),
-            ("test_ground_truth.json",),
-            (HubData("qiaojin/PubMedQA", "pqa_artificial", rows="[:7000]"), HubData("qiaojin/PubMedQA", "pqa_labeled")),
-            (" maybe", " no", " yes"),
-            document=_abstract,
-        ),
+        "PubMedQA": _PUBMEDQA,
+        "PubMedQA-conclusions": replace(_PUBMEDQA, pair=_conclusion, in_paper=False),
         "MedNLI": Published(
             "classification",
             lambda row, _: _inference(row["sentence1"], row["sentence2"], row["gold_label"]),

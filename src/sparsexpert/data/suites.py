@@ -1,7 +1,7 @@
 """Loading a suite: for each task, test rows and training rows that share nothing with them."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
@@ -48,7 +48,7 @@ def _whole(file: Path) -> Any:
 
 
 def _from_files(name: str, train: Path, test: Path | None) -> Split:
-    if name == "PubMedQA":  # one file of items by id, and the ids of the official test items
+    if name.startswith("PubMedQA"):  # one file of items by id, and the ids of the official test items
         if test is None:
             raise SparsexpertError(f"{train} needs the publisher's test_ground_truth.json beside it.")
         items, ids = _whole(train), _whole(test)
@@ -86,17 +86,24 @@ def _add(suite: Suite, name: str, task: Published, split: Split, window: int) ->
         raise ValueError("there are too few rows")
     suite.tasks.append(Task(name, task.kind, [*tested], task.labels, task.max_new_tokens, task.kind == "choice"))
     suite.training.append(Source(name, content=evenly(pairs, task.most)))
-    if task.document:
+    if task.document and not suite.documents:
         suite.documents += [Document(task.document(row)) for row in test]
 
 
-def load_suite(name: str, folder: Path | None, window: int) -> Suite:
-    """Read each task from the publishers' files under `folder`, or without one from the Hub."""
+def _chosen(name: str, named: Sequence[str]) -> dict[str, Published]:
+    wanted = set(map(str.casefold, named))
+    if unknown := wanted - set(map(str.casefold, SUITES[name])):
+        raise SparsexpertError(f"The {name} suite has no task {min(unknown)}; it has {', '.join(SUITES[name])}.")
+    return {key: task for key, task in SUITES[name].items() if (key.casefold() in wanted if named else task.in_paper)}
+
+
+def load_suite(name: str, folder: Path | None, window: int, named: Sequence[str] = ()) -> Suite:
+    """Read the paper's tasks, or the `named` ones, from the publishers' files under `folder`, or else the Hub."""
     folder = folder and folder.expanduser()
     if folder and not folder.is_dir():
         raise SparsexpertError(f"--data-dir {folder} is not a folder.")
     suite, files = Suite(), sorted(folder.absolute().rglob("*.*")) if folder else []
-    for title, task in SUITES[name].items():
+    for title, task in _chosen(name, named).items():
         train, test = _find(files, task.train_files), _find(files, task.test_files)
         if not train and (folder or not task.hub):
             suite.notes.append(f"{title} is left out for every model: it needs {task.train_files[0]} in --data-dir.")

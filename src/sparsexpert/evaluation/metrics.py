@@ -71,13 +71,19 @@ def _mean_ratio(ratios: Mapping[str, np.ndarray], names: Sequence[str]) -> Estim
     return estimate(np.mean([ratios[name] for name in names], 0)) if names else None
 
 
-def relative_performance(scores: Sequence[TaskScore], reference: Sequence[TaskScore], name: str) -> Relative:
-    """Return the mean ratio of task scores, resampled on the same rows. A task whose reference is 0 has none."""
+def relative_performance(
+    scores: Sequence[TaskScore], reference: Sequence[TaskScore], name: str, base: Sequence[TaskScore] = ()
+) -> Relative:
+    """Return the mean ratio of task scores, resampled on the same rows. A task whose reference is 0 has none.
+
+    If the reference was tuned from a `base` model, it has learnt only the tasks on which it is clearly above that.
+    """
     ratios = {}
     for seed, (ours, theirs) in enumerate(zip(scores, reference, strict=True)):
         if theirs.main.value:
             below = _means(theirs.rows, seed)
             ratios[ours.task] = _means(ours.rows, seed) / np.where(below > 0, below, np.nan)
-    left_out = [score.task for score in reference if score.main.low <= (score.majority or 0)]
+    gains = {a.task: estimate(_means(a.rows) - _means(b.rows)).low for a, b in zip(reference, base, strict=False)}
+    left_out = [s.task for s in reference if s.main.low <= (s.majority or 0) or gains.get(s.task, 1) <= 0]
     learnt = [task for task in ratios if task not in left_out]
     return Relative(name, _mean_ratio(ratios, list(ratios)), _mean_ratio(ratios, learnt), left_out)

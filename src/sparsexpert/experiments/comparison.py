@@ -67,7 +67,8 @@ def against_dense(entries: list[Entry]) -> list[Entry]:
 
     def related(entry: Entry) -> Entry:
         reference = dense.get((entry.rank, entry.seed), entries[0])
-        relative = relative_performance(entry.tasks, reference.tasks, reference.name) if entry.tasks else None
+        base = () if reference is entries[0] else entries[0].tasks
+        relative = relative_performance(entry.tasks, reference.tasks, reference.name, base) if entry.tasks else None
         return replace(entry, loss=entry.score.perplexity / reference.score.perplexity - 1, relative=relative)
 
     return [entries[0], *map(related, entries[1:])]

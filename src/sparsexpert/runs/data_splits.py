@@ -57,7 +57,9 @@ def find_data(data: Any, eval_data: Any, settings: Any, positions: int, capped: 
         return given
     if given.data:
         raise SparsexpertError("--suite takes the place of --data; give one.")
-    suite = load_suite(settings.suite, settings.data_dir, choose_window(settings.seq_len, None, positions))
+    suite = load_suite(
+        settings.suite, settings.data_dir, choose_window(settings.seq_len, None, positions), settings.suite_task
+    )
     return DataInputs(
         [replace(source, weight=1 if capped else None) for source in suite.training], given.eval_data, suite
     )

@@ -122,12 +122,15 @@ class SuiteOptions(Settings):
     suite: Literal["health", "legal"] | None = option(
         None, "The tasks of the EfficientXpert paper, in place of --data."
     )
+    suite_task: Many[str] = option((), "Take only this task of the suite; repeatable. Default: those of the paper.")
     data_dir: Path | None = option(None, "A folder with the suite's files from their publishers. Default: the Hub.")
 
     @model_validator(mode="after")
     def _folder_needs_suite(self) -> Self:
-        if self.data_dir and not self.suite:
-            raise ValueError("--data-dir needs --suite; your own files go in --data")
+        if (self.data_dir or self.suite_task) and not self.suite:
+            raise ValueError(
+                f"{'--data-dir' if self.data_dir else '--suite-task'} needs --suite; your own files go in --data"
+            )
         return self
 
 

@@ -37,7 +37,8 @@ from sparsexpert.storage.run_state import RunState
 def _relative(sources: list[ModelSource], tasks: list[list[TaskScore]], notes: list[str]) -> list[Relative | None]:
     """Relate every model to the first that the dense recipe made."""
     options = [made.settings if made else {} for made in map(read_manifest, sources)]
-    dense = next((i for i, made in enumerate(options) if made.get("recipe") == "dense" and not made.get("size")), None)
+    is_dense = [made.get("recipe") == "dense" and not (made.get("size") or made.get("bits")) for made in options]
+    dense = is_dense.index(True) if any(is_dense) else None
     if dense is None or not tasks[0]:
         if tasks[0] and len(sources) > 1:
             notes.append("Relative performance needs a model from `adapt --recipe dense` among these.")
