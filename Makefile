@@ -24,7 +24,7 @@ demo: $(VENV)/.ready
 	$(BIN)/sparsexpert demo --overwrite
 
 test: $(VENV)/.ready
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 # The tests and the benchmark that need a GPU. They download nothing, and need a CUDA build of torch in $(VENV).
 gpu: $(VENV)/.ready

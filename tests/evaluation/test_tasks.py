@@ -1,7 +1,5 @@
 import json
 import random
-import subprocess
-import sys
 
 import pytest
 import tiny
@@ -60,6 +58,9 @@ def test_a_task_is_asked_as_it_was_trained(tmp_path, out, template):
 
 
 def test_lm_eval_runs_on_an_expert_and_agrees(tuned, notes, out, tmp_path):
+    from lm_eval import simple_evaluate
+    from lm_eval.tasks import TaskManager
+
     chance, words = random.Random(0), " ".join(tiny.WORDS.values()).split()
     rows = [
         {
@@ -84,13 +85,9 @@ def test_lm_eval_runs_on_an_expert_and_agrees(tuned, notes, out, tmp_path):
     }
     (tmp_path / "local.yaml").write_text(json.dumps(task))
     sparsexpert.prune(tuned, notes, out, no_eval=True, seq_len=32, dtype="float32")
-    command = [sys.executable, "-m", "lm_eval", "--model", "hf", "--model_args", f"pretrained={out}", "--device", "cpu"]
-    subprocess.run(
-        [*command, "--tasks", tmp_path / "local.yaml", "--log_samples", "--output_path", tmp_path / "lm"],
-        check=True,
-        capture_output=True,
-    )
-    theirs = [json.loads(line)["acc"] for line in next((tmp_path / "lm").rglob("samples*")).read_text().splitlines()]
+    tasks = TaskManager(include_path=str(tmp_path), include_defaults=False)  # its own take seconds to index
+    found = simple_evaluate("hf", f"pretrained={out}", ["local"], device="cpu", task_manager=tasks)
+    theirs = [sample["acc"] for sample in found["samples"]["local"]]
     assert (
         sparsexpert.eval(out, data=file, task="choice", choices_column="options", dtype="float32").tasks[0][0].rows
         == theirs

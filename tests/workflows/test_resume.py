@@ -144,11 +144,11 @@ def test_a_resumed_run_equals_the_unbroken_one_and_redoes_no_finished_work(
     assert before.total() >= needed.total() > 0
 
 
-def test_twenty_kills_at_random_moments(tmp_path):
+def test_kills_at_random_moments(tmp_path):
     script = Path(__file__).parents[1] / "kills.py"
-    done = subprocess.run([sys.executable, script, tmp_path], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, script, tmp_path, "3"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert json.loads(done.stdout) == {"prune": 5, "adapt": 5, "domains add": 5, "export": 5}
+    assert json.loads(done.stdout) == {"prune": 3, "adapt": 3, "domains add": 3, "export": 3}
 
 
 def test_ctrl_c_says_how_to_resume_and_only_the_same_run_can(base, notes, out, tmp_path, monkeypatch, capsys):

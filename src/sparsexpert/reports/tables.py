@@ -94,7 +94,8 @@ def _task_tables(
         caption = f"Mean over tasks of accuracy or ROUGE-L, in percent of the score of {references}."
         columns = ["Relative performance", "All tasks"]
         if left_out := sorted({task for _, one in related for task in one.left_out}):
-            caption += f" On {', '.join(left_out)} the reference is not clearly above the majority class, zero or its base model."
+            caption += f" On {', '.join(left_out)} the reference is not clearly above the majority class, zero,"
+            caption += " or the base model that it was tuned from."
             columns.append("Learnt tasks only")
         rows = [[name, interval(one.every_task), interval(one.learnt_tasks)][: len(columns)] for name, one in related]
         found.append(Table(columns, rows, caption))
