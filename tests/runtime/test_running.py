@@ -11,7 +11,10 @@ import sparsexpert
 from sparsexpert import SparsexpertError
 from sparsexpert.cli import main
 from sparsexpert.runtime import fused
+from sparsexpert.runtime.batching import BatchedModel
+from sparsexpert.runtime.engine import Engine, Request
 from sparsexpert.runtime.generation import continue_prompts
+from sparsexpert.runtime.sampling import Sampling
 from sparsexpert.schemes.packed import Packed
 
 PROMPT = tiny.examples((12,))[0].ids[None]
@@ -101,6 +104,21 @@ def test_batches_padding_beams_copies_and_changed_caches(tmp_path, fused_steps):
     narrow = sparsexpert.load(folder, dtype="bfloat16")
     torch.testing.assert_close(cropped(narrow).float(), cropped(plain), atol=0.15, rtol=0)
     assert len(fused_steps) == 6
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_the_fused_decoder_gives_each_sequence_of_a_batch_its_own_cache(tmp_path, family, fused_steps):
+    def answers(folder):
+        engine = Engine(BatchedModel(sparsexpert.load(folder, dtype="float32")), [], 3)
+        engine.waiting = requests = [
+            Request(e.ids.tolist(), Sampling(70, logprobs=0)) for e in tiny.examples((1, 30, 9))
+        ]
+        while engine.step():
+            pass
+        return torch.tensor([[token.logprob for token in request.tokens] for request in requests])
+
+    torch.testing.assert_close(*map(answers, packed(tmp_path, family)), atol=2e-4, rtol=0)
+    assert len(fused_steps) == 69
 
 
 @pytest.fixture(scope="module")

@@ -22,7 +22,7 @@ def as_array(tensor: Tensor) -> np.ndarray:
 class CpuOperand(BaseOperand):
     """It keeps alive all that `fields` points to."""
 
-    few, unpacked_at_once = 6, 2**22
+    few, unpacked_at_once = 8, 2**22
 
     def __init__(self, packed: Packed, bias: Tensor | None = None) -> None:
         layout = Layout.of(packed, packed.kinds.ctypes.data, packed.values.data_ptr())

@@ -1,9 +1,9 @@
-"""One token through all the blocks of a Llama-like model, in one compiled call and in float32."""
+"""One token of each sequence through all the blocks of a Llama-like model, in one compiled call and in float32."""
 
 import numpy as np
-from numba import prange
+from numba import carray, prange
 
-from sparsexpert.kernels.intrinsics import as_element, as_float32
+from sparsexpert.kernels.intrinsics import as_element, as_float32, pointer_to
 from sparsexpert.kernels.jit import FAST_MATH, kernel
 from sparsexpert.kernels.products import multiply
 
@@ -66,6 +66,39 @@ def _attend(
 
 
 @kernel(fastmath=FAST_MATH)
+def _add_to_cache(
+    y: np.ndarray,
+    head_norms: np.ndarray,
+    rotates: bool,
+    angles: np.ndarray,
+    cache: np.ndarray,
+    heads: int,
+    epsilon: float,
+) -> None:
+    """Normalise and rotate q and k in `y`, and write k and v to `cache`, (keys and values, groups, size)."""
+    groups, size = cache.shape[1:]
+    for head in range(heads + 2 * groups):
+        vector = y[head * size : (head + 1) * size]
+        if head < heads + groups:
+            if head_norms.shape[1]:
+                _normalise(vector, head_norms[int(head >= heads)], epsilon, vector)
+            if rotates:
+                _rotate(vector, angles[0], angles[1])
+        if head >= heads:
+            slot = cache[(head - heads) // groups, (head - heads) % groups]
+            for i in range(size):
+                slot[i] = as_element(vector[i], cache)  # type: ignore[call-arg]
+
+
+@kernel(fastmath=FAST_MATH)
+def _add_and_normalise(hidden: np.ndarray, y: np.ndarray, weight: np.ndarray, epsilon: float, out: np.ndarray) -> None:
+    for row in range(len(hidden)):
+        for i in range(len(weight)):
+            hidden[row, i] += y[row, i]
+        _normalise(hidden[row], weight, epsilon, out[row])
+
+
+@kernel(fastmath=FAST_MATH)
 def decode(
     hidden: np.ndarray,
     matrices: np.ndarray,
@@ -73,45 +106,35 @@ def decode(
     head_norms: np.ndarray,
     rotates: np.ndarray,
     angles: np.ndarray,
-    cache: np.ndarray,
-    place: int,
+    caches: np.ndarray,
+    like: np.ndarray,
     epsilon: float,
     scale: float,
     parts: int,
 ) -> None:
-    """Turn a token's embedding into the output head's input, and put its keys and values at `place` in the cache.
+    """Turn (sequences, width) embeddings into the output head's input, and add their keys and values to the caches.
 
     `matrices` is (blocks, q k v o gate up down, fields), `norms` (2·blocks + 1, width), `head_norms` (blocks, q and k,
-    head size or 0), `angles` (cos and sin, head size), and `cache` (blocks, keys and values, groups, room, head size).
+    head size or 0), and `angles` (sequences, cos and sin, head size). `caches` has each sequence's address, room and
+    length. A cache is (blocks, keys and values, groups, room, head size), and differs from `like` only in its room.
     """
-    width, groups, size, channels = len(hidden), cache.shape[2], cache.shape[4], matrices[0, 4, 0]
+    (rows, width), groups, size, channels = hidden.shape, like.shape[2], like.shape[4], matrices[0, 4, 0]
     heads = matrices[0, 0, 0] // size
-    x, mixed, gated = [np.empty((1, columns), np.float32) for columns in (width, heads * size, channels)]
-    out = np.empty((1, max(width, 2 * channels, (heads + 2 * groups) * size)), np.float32)
-    y, scores = out[0], np.empty((heads, place + 1), np.float32)
+    x, mixed, gated = [np.empty((rows, columns), np.float32) for columns in (width, heads * size, channels)]
+    y = np.zeros((rows, max(width, 2 * channels, (heads + 2 * groups) * size)), np.float32)
     for block in range(len(matrices)):
-        _normalise(hidden, norms[2 * block], epsilon, x[0])
-        multiply(matrices[block, :3], x, out, parts)
-        for head in range(heads + 2 * groups):
-            vector = y[head * size : (head + 1) * size]
-            if head < heads + groups:
-                if head_norms.shape[2]:
-                    _normalise(vector, head_norms[block, int(head >= heads)], epsilon, vector)
-                if rotates[block]:
-                    _rotate(vector, angles[0], angles[1])
-            if head >= heads:
-                slot = cache[block, (head - heads) // groups, (head - heads) % groups, place]
-                for i in range(size):
-                    slot[i] = as_element(vector[i], cache)  # type: ignore[call-arg]
-        _attend(y, cache[block], scores, np.float32(scale), mixed[0], parts)
-        multiply(matrices[block, 3:4], mixed, out, parts)
-        for i in range(width):
-            hidden[i] += y[i]
-        _normalise(hidden, norms[2 * block + 1], epsilon, x[0])
-        multiply(matrices[block, 4:6], x, out, parts)
-        for i in range(channels):
-            gated[0, i] = y[i] / (_ONE + np.exp(-y[i])) * y[channels + i]
-        multiply(matrices[block, 6:], gated, out, parts)
-        for i in range(width):
-            hidden[i] += y[i]
-    _normalise(hidden, norms[-1], epsilon, hidden)
+        _add_and_normalise(hidden, y, norms[2 * block], epsilon, x)
+        multiply(matrices[block, :3], x, y, parts)
+        for row in range(rows):
+            address, room, place = caches[row]
+            cache = carray(pointer_to(address, like), (len(matrices), 2, groups, room, size))[block]  # type: ignore[call-arg]
+            _add_to_cache(y[row], head_norms[block], rotates[block], angles[row], cache[:, :, place], heads, epsilon)
+            _attend(y[row], cache, np.empty((heads, place + 1), np.float32), np.float32(scale), mixed[row], parts)
+        multiply(matrices[block, 3:4], mixed, y, parts)
+        _add_and_normalise(hidden, y, norms[2 * block + 1], epsilon, x)
+        multiply(matrices[block, 4:6], x, y, parts)
+        for row in range(rows):
+            for i in range(channels):
+                gated[row, i] = y[row, i] / (_ONE + np.exp(-y[row, i])) * y[row, channels + i]
+        multiply(matrices[block, 6:], gated, y, parts)
+    _add_and_normalise(hidden, y, norms[-1], epsilon, hidden)

@@ -72,7 +72,7 @@ def call(_: Any, function: Any, arguments: Any) -> Any:
 
 @intrinsic
 def pointer_to(_: Any, address: Any, kind: Any) -> Any:
-    """Return an address as a pointer to a NumPy scalar type."""
+    """Return an address as a pointer to a NumPy scalar type, or to an array's."""
     pointer = types.CPointer(kind.dtype)
 
     def emit(context: Any, b: Any, _: Any, arguments: Any) -> Any:

@@ -1,6 +1,7 @@
-"""Decoding one token of one sequence without running the model's Python code, which takes longer than its products."""
+"""Decoding one token of each sequence without running the model's Python code, which is slower than its products."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,8 @@ from sparsexpert.kernels.jit import threads
 from sparsexpert.models.structure import Network
 
 _CACHE_NAMES = ("cache", "past_key_values")
+#: For more, unpacking into the dense product is faster.
+_MOST_SEQUENCES = 16
 _UNDERSTOOD = {
     "input_ids",
     "attention_mask",
@@ -24,6 +27,7 @@ _UNDERSTOOD = {
     "use_cache",
     "cache_position",
     "return_dict",
+    "own_caches",
     *_CACHE_NAMES,
 }
 
@@ -85,45 +89,59 @@ class FusedForward:
         vars(self).update(state)
         self._matrices = np.array([[operand.fields[0] for operand in block] for block in self._operands])
 
-    def _fits(self, arguments: dict[str, Any], cache: Any) -> bool:
-        ids, mask, config = arguments.get("input_ids"), arguments.get("attention_mask"), self._body.config
-        if (
-            ids is None
-            or ids.shape != (1, 1)
-            or type(cache) is not DynamicCache
-            or len(cache.layers) != len(self._blocks)
-        ):
-            return False
-        if any(
-            value is not None and value is not False for name, value in arguments.items() if name not in _UNDERSTOOD
-        ):
+    def _holds(self, cache: Any) -> bool:
+        """Say whether the kernel can attend to a cache, which it does to the whole."""
+        if type(cache) is not DynamicCache or len(cache.layers) != len(self._blocks):
             return False
         keys = cache.layers[0].keys
         return (
             all(type(layer) is DynamicLayer for layer in cache.layers)
             and keys is not None
             and keys.shape[:2] + keys.shape[3:] == (1, *self._shape)
-            and keys.shape[2] < self._window  # the kernel attends to the whole cache
+            and keys.shape[2] < self._window
             and keys.dtype in (torch.float32, torch.bfloat16)
+        )
+
+    def _fits(self, arguments: dict[str, Any], caches: Sequence[Any]) -> bool:
+        ids, mask, config = arguments.get("input_ids"), arguments.get("attention_mask"), self._body.config
+        asked = {name for name, value in arguments.items() if value is not None and value is not False}
+        return (
+            ids is not None
+            and ids.shape == (1, len(caches))
+            and len(caches) <= _MOST_SEQUENCES
+            and asked <= _UNDERSTOOD
+            and all(map(self._holds, caches))
             and not (config.output_hidden_states or config.output_attentions)
             and (mask is None or (isinstance(mask, Tensor) and mask.ndim == 2 and bool(mask.all())))
         )
 
     def __call__(self, *args: Any, **arguments: Any) -> Any:
-        """Decode one token with the fused kernel if the call allows it, and else run the body's own forward pass."""
+        """Decode with the fused kernel if the call allows it, and else run the body's own forward pass.
+
+        With `own_caches`, as in `BatchedModel`, each token of the row belongs to another sequence.
+        """
         body = self._body
         cache = next((arguments[name] for name in _CACHE_NAMES if arguments.get(name) is not None), None)
-        if args or not self._fits(arguments, cache):
+        if args or not self._fits(arguments, caches := arguments.get("own_caches", [cache])):
             return type(body).forward(body, *args, **arguments)
-        assert cache is not None
-        length, place = cache.layers[0].keys.shape[2], arguments.get("position_ids")
+        lengths, places = [own.layers[0].keys.shape[2] for own in caches], arguments.get("position_ids")
         embedded = body.embed_tokens(arguments["input_ids"])
-        hidden, room = embedded.float().contiguous(), _room(cache, length)
-        angles = torch.cat(body.rotary_emb(hidden, torch.tensor([[length]]) if place is None else place))
-        tables = self._matrices, self._norms, self._head_norms, self._rotates, angles.view(2, self._shape[1]).numpy()
+        hidden, rooms = embedded.float().contiguous(), list(map(_room, caches, lengths))
+        angles = torch.stack(body.rotary_emb(hidden, torch.tensor([lengths]) if places is None else places), 2)
+        tables = (
+            self._matrices,
+            self._norms,
+            self._head_norms,
+            self._rotates,
+            angles.view(len(caches), 2, self._shape[1]).numpy(),
+        )
+        where = [
+            (room.whole.data_ptr(), room.whole.shape[3], length) for room, length in zip(rooms, lengths, strict=True)
+        ]
         with threads() as parts:
-            decode(hidden.view(-1).numpy(), *tables, as_array(room.whole), length, *self._constants, parts)
-        room.given = [part.narrow(2, 0, length + 1) for part in room.parts]
-        for layer, keys, values in zip(cache.layers, room.given[::2], room.given[1::2], strict=True):
-            layer.keys, layer.values = keys, values
+            decode(hidden[0].numpy(), *tables, np.array(where), as_array(rooms[0].whole), *self._constants, parts)
+        for own, room, length in zip(caches, rooms, lengths, strict=True):
+            room.given = [part.narrow(2, 0, length + 1) for part in room.parts]
+            for layer, keys, values in zip(own.layers, room.given[::2], room.given[1::2], strict=True):
+                layer.keys, layer.values = keys, values
         return BaseModelOutputWithPast(hidden.to(embedded.dtype), cache)
