@@ -7,6 +7,11 @@ import peer_llama
 from harness import SMALL, SPARSEXPERT, Bench, header, measure, row
 from transformers import AutoTokenizer
 
+from sparsexpert.data.corpus import read
+from sparsexpert.data.sources import as_sources
+from sparsexpert.data.splits import hold_out
+from sparsexpert.settings.groups import DataOptions
+
 MODEL, SYSTEM = f"{SMALL}-Instruct", "Summarise the question in one line."
 COLUMNS = ["--prompt-column", "CHQ", "--completion-column", "Summary", "--system", SYSTEM]
 #: llama.cpp's best type of at most 70 MB on this model, and that of its embedding.
@@ -20,6 +25,14 @@ def _split(bench):
             b"".join(x for n, x in enumerate(lines) if (n % 3 == 0) == held)
         )
     return bench.work / "meqsum-train.jsonl", bench.work / "meqsum-test.jsonl"
+
+
+def _without_validation(bench, train):
+    """Return the rows that `adapt --size` trains on, so that the dense LoRA is the one that it compresses."""
+    records = read(as_sources(train), DataOptions(prompt_column="CHQ", completion_column="Summary"), None).records
+    (rest, _), file = hold_out(records, 1), bench.work / "meqsum-dense.jsonl"
+    file.write_text("".join(json.dumps({"CHQ": pair.prompt, "Summary": pair.completion}) + "\n" for pair in rest))
+    return file
 
 
 def _peer(bench, dense, train):
@@ -83,9 +96,11 @@ def scores(bench, models, sizes, test):
 
 def summaries(bench):
     train, test = _split(bench)
-    command = [*SPARSEXPERT, "adapt", MODEL, "--data", train, "--eval-data", test, *COLUMNS]
-    dense, dense_cost = bench.run("summaries_dense", [*command, "--recipe=dense", "--out"])
-    ours, cost = bench.run("summaries_50MB", [*command, "--size=50MB", "--out"])
+    command = [*SPARSEXPERT, "adapt", MODEL, "--eval-data", test, *COLUMNS]
+    dense, dense_cost = bench.run(
+        "summaries_dense", [*command, "--data", _without_validation(bench, train), "--recipe=dense", "--out"]
+    )
+    ours, cost = bench.run("summaries_50MB", [*command, "--data", train, "--size=50MB", "--out"])
     peer, peer_bytes = _peer(bench, dense, train)
     sizes = [(dense / "model.safetensors").stat().st_size, (ours / "packed.safetensors").stat().st_size, peer_bytes]
     scores(bench, [dense, ours, peer], sizes, test)

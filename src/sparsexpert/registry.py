@@ -37,6 +37,8 @@ class Need(Flag):
     IMPORTANCE = auto()
     #: With DRIFT: keep its correction from disturbing attention sinks, the few tokens with massive activations.
     SINKS_GUARDED = auto()
+    #: With DRIFT: the tokens of answers count for more than those of prompts.
+    ANSWERS_WEIGHTED = auto()
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,8 @@ from sparsexpert.schemes.masks import kth_smallest
 STARVED_NOTE = "the router sent a routed expert too few tokens, so its statistics were topped up from all the tokens"
 #: A clipped gap is at most this many times the median of its batch.
 _MOST_GAP = 4
+#: A position that predicts an answer counts as this many of a prompt.
+ANSWER_WEIGHT = 8.0
 
 
 @dataclass
@@ -131,7 +133,7 @@ def _tracked(
     sparse: Sequence[BlockInputs],
     dense: Sequence[BlockInputs],
     use_cache: bool,
-    clipped: bool,
+    needs: Need,
 ) -> GroupStatistics:
     twin = original.groups[block.groups.index(group)]
     hessian, weight = _empty_hessian(group, full=True), group.matrices[0].weight
@@ -142,9 +144,13 @@ def _tracked(
         gap = theirs.reach(original, twin) - rows
         if group.writes_residual:
             gap = torch.addmm((theirs.residual(original) - ours.residual(block)).to(gap.dtype), gap, weight.T)
-        if clipped:
+        if Need.SINKS_GUARDED in needs:
             norms = torch.linalg.vector_norm(gap, dim=1, keepdim=True, dtype=torch.float32)
             gap *= (_MOST_GAP * kth_smallest(norms[:, 0], (len(norms) + 1) // 2) / norms.clamp_min(1e-30)).clamp_max_(1)
+        if Need.ANSWERS_WEIGHTED in needs and ours.supervised is not None:
+            weights = torch.where(ours.supervised, ANSWER_WEIGHT, 1.0)
+            roots = (weights / weights.mean()).sqrt_()[:, None].to(rows.dtype)
+            rows, gap = rows * roots, gap * roots
         hessian.add(rows)
         # The drift is a small correction, so each batch's product may round to bfloat16; float16 would overflow.
         if rows.dtype == torch.float16:
@@ -166,21 +172,21 @@ def _tracked(
 
 
 def track_dense(
-    block: Block, sparse: Sequence[BlockInputs], dense: Sequence[BlockInputs], clipped: bool = False
+    block: Block, sparse: Sequence[BlockInputs], dense: Sequence[BlockInputs], needs: Need = Need.DRIFT
 ) -> Iterator[BlockStatistics]:
     """Yield each group with H = X̃ᵀX̃ and the drift (Y − layer(X̃))ᵀX̃; the caller prunes it before taking the next.
 
     X̃ is the group's input in the pruned model, and Y its output in the dense one. Where the output is added to the
     residual stream, Y also holds the gap between the two streams. The drift is kept apart for two halves of
-    each batch. The dense batches end up past the block. If `clipped`, no token's gap counts for much more than the
-    median's: that of an attention sink can be a thousand times as large, and would decide the whole correction.
+    each batch. The dense batches end up past the block. With SINKS_GUARDED, no token's gap counts for much more than
+    the median's: an attention sink's can be a thousand times as large, and would decide the whole correction.
 
     The two streams of a mixture are routed differently, so routed experts come last, together, and with H alone.
     """
     original, use_cache = block.copy(), can_cache(block, sparse)
     for group in block.groups:
         if not group.is_routed:
-            yield {group: _tracked(block, original, group, sparse, dense, use_cache, clipped)}
+            yield {group: _tracked(block, original, group, sparse, dense, use_cache, needs)}
     del original
     if block.mixture:
         yield _gather_hessians(block, sparse, [group for group in block.groups if group.is_routed], full=True)

@@ -84,7 +84,7 @@ def resumable_walk(
     def statistics(block: Block, batches: list[BlockInputs]) -> Iterator[BlockStatistics]:
         guarded = Need.SINKS_GUARDED in needs
         if Need.DRIFT in needs and block.index >= guarded * (len(network.blocks) // _SINK_BLOCKS):
-            return track_dense(block, batches, dense, guarded)
+            return track_dense(block, batches, dense, needs)
         for batch in dense:
             batch.advance(block)
         return gather(block, batches, needs)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsexpert import distributed, progress
-from sparsexpert.data.batches import Batch, Example, pack_all
+from sparsexpert.data.batches import IGNORE, Batch, Example, pack_all
 from sparsexpert.forward.sequence_packing import hidden_states, sequence_packing
 from sparsexpert.hardware.devices import free_memory, pass_tokens
 from sparsexpert.models.families import ATTENTION_OUT
@@ -34,6 +34,8 @@ class BlockInputs:
     arguments: list[Arguments]
     #: The walk changes no weight, so `watch` keeps the block's output in `passed`.
     read_only: bool = False
+    #: (tokens,): which positions predict a token, if the batch has prompts, whose tokens are not predicted.
+    supervised: Tensor | None = None
     passed: Tensor | None = None
     #: Results of the current block's finished parts, and the input at which an unfinished part was stopped.
     finished: dict[nn.Module | None, Any] = field(default_factory=dict)
@@ -129,7 +131,15 @@ def enter(network: Network, batch: Batch, read_only: bool = False) -> BlockInput
 
     with patched_forwards({block.module: record for block in network.blocks}), suppress(StopForward):
         hidden_states(network, batch)
-    return BlockInputs(calls[0][0], batch.lengths, [arguments for _, arguments in calls], read_only)
+    supervised = batch.targets != IGNORE
+    has_prompts = int(supervised.sum()) < len(supervised) - len(batch.lengths)
+    return BlockInputs(
+        calls[0][0],
+        batch.lengths,
+        [arguments for _, arguments in calls],
+        read_only,
+        supervised if has_prompts else None,
+    )
 
 
 def own_batches(network: Network, examples: Sequence[Example]) -> list[Batch]:

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from sparsexpert.methods.base import Problem
 from sparsexpert.methods.feedback import Side, round_columns, round_with_feedback, sides
+from sparsexpert.methods.quantisation import TILES
 from sparsexpert.methods.rate_distortion import prepare
-from sparsexpert.registry import Method, Need
+from sparsexpert.registry import Method
 from sparsexpert.schemes.block_types import BLOCK_TYPES, BlockType
 from sparsexpert.schemes.blocks import Blocks
 from sparsexpert.schemes.scheme import CompressedWeight
@@ -130,4 +131,4 @@ def fit_blocks(problem: Problem) -> CompressedWeight:
     return CompressedWeight(problem.scheme, levels, blocks=Blocks.of(name, levels, *stored))
 
 
-BLOCKS = Method(Need.HESSIAN | Need.FISHER | Need.DRIFT | Need.SINKS_GUARDED, fit_blocks)
+BLOCKS = Method(TILES.needs, fit_blocks)

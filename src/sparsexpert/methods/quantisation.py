@@ -9,7 +9,7 @@ from sparsexpert.registry import Method, Need
 from sparsexpert.schemes.scheme import CompressedWeight, int8_codes, int8_scales
 from sparsexpert.schemes.tile_kinds import GROUP_SIZE
 
-TILES = Method(Need.HESSIAN | Need.FISHER | Need.DRIFT | Need.SINKS_GUARDED, fit_tiles)
+TILES = Method(Need.HESSIAN | Need.FISHER | Need.DRIFT | Need.SINKS_GUARDED | Need.ANSWERS_WEIGHTED, fit_tiles)
 
 
 def quantisation_method(bits: int, has_data: bool) -> Method:
