@@ -59,6 +59,7 @@ async def _events(answers: Answers, responder: Responder, with_usage: bool) -> A
         async for piece in answers.pieces():
             yield _event(responder.chunk(piece, piece.choice not in begun))
             begun.add(piece.choice)
+            await asyncio.sleep(0)  # or a backlog would be written out before a lost connection is noticed
     except ApiError as error:
         yield _event(error.body)
         return
