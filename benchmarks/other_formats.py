@@ -58,7 +58,7 @@ def gguf(model, bench):
         out = bench.work / f"{name}_llama_{kind}"
         bench.once(out.name, partial(peer_llama.quantise, model, whole, importance, kind, None, out))
         peers[kind] = (out / "quantised.gguf").stat().st_size, _score(bench, out)
-        row(kind, peers[kind][0] / 1e6, peers[kind][1], "", own(out / "quantised.gguf") if kind in matched else "", "")
+        row(kind, peers[kind][0] / 1e6, peers[kind][1], "", "", "")
     for size in (peers[kind][0] for kind in matched):
         folder, score, seconds = _ours(bench, model, "--format=gguf", f"--size={size}B")
         file, best = folder / "model.gguf", min(found for bytes_, found in peers.values() if bytes_ <= size)

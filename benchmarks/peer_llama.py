@@ -56,7 +56,10 @@ def importance_matrix(name, whole, texts, out):
 
 
 def quantise(name, whole, importance, kind, embedding, out):
-    """Save the dequantised model in `out`, and return its tensors' bytes. With an `embedding` type, rows are folded."""
+    """Save the dequantised model in `out`, and return its tensors' bytes. With an `embedding` type, rows are folded.
+
+    The rows of q and k stay in transformers' order, so the quantised file is not one to run.
+    """
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
     weights = {names.get_name(key, (".weight",)): value for key, value in model.named_parameters()}

@@ -26,7 +26,9 @@ def run(**more):
 
 plan = run(dry_run=True)
 run()
-peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+if sys.platform == "linux":  # where that figure is inherited from the parent
+    peak = 1024 * int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
 print(json.dumps({"plan": plan.memory, "peak": peak, "imports_peft": "peft" in sys.modules}))
 """
 

@@ -62,7 +62,7 @@ def test_the_saved_model_generates_unpacks_and_is_what_was_scored(small, out):
     assert ours.text == theirs.text != ""
     found = sparsexpert.inspect(small.out)
     assert (found.dtype, found.sparsity) == ("packed mixed", small.sparsity) and "compress (28kB)" in found.lineage[0]
-    assert "sparsexpert.load" in (small.out / "README.md").read_text()
+    assert "import sparsexpert" in (small.out / "README.md").read_text()
 
 
 @pytest.mark.parametrize("family", tiny.CONFIGS)

@@ -140,6 +140,7 @@ def test_an_earlier_report_goes_with_its_expert(command, base, notes, out, tmp_p
 
 def test_odd_names_and_values_get_one_line_before_the_work(base, notes, tmp_path, capsys):
     gguf, prune = sparsexpert.export(base, tmp_path / "gguf", format="gguf").out, ["prune", base, "--data", notes]
+    (gguf / "config.json").unlink()
     for arguments, cause in [
         ([*prune, "--out", "/"], "root of a file system"),
         ([*prune, "--out", tmp_path / ("a" * 250)], "shorten it"),

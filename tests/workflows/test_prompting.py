@@ -131,7 +131,7 @@ def test_a_resumed_file_of_answers_keeps_its_date(tmp_path, prompts, monkeypatch
     )
     options = {"data": ["a"], "out": tmp_path / "a.jsonl", "max_new_tokens": 1}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("transformers.GenerationMixin.generate", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr("sparsexpert.runtime.engine.Engine.step", Mock(side_effect=KeyboardInterrupt))
         sparsexpert.generate(base, **options)
     sparsexpert.generate(base, resume=True, **options)
     assert "2030" in prompts[-1]

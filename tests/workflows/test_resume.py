@@ -22,6 +22,7 @@ from sparsexpert.cli import main
 from sparsexpert.compression.pipeline import Compressor
 from sparsexpert.formats.manifest import EXPERT_FOLDER
 from sparsexpert.registry import METHODS, Method, resolve
+from sparsexpert.runtime.generator import Generator
 from sparsexpert.storage import atomic, run_state
 from sparsexpert.storage.run_state import RunState
 from sparsexpert.training.step import TrainingStep
@@ -105,6 +106,7 @@ def work(monkeypatch):
         (Compressor, "solve"),
         (TrainingStep, "__call__"),
         (transformers.GenerationMixin, "generate"),
+        (Generator, "generate_batch"),
     ]:
 
         def counted(*arguments, name=name, real=getattr(owner, name), **options):  # noqa: B008
