@@ -37,7 +37,7 @@ def _units(network: Network, layout: BlockLayout, narrowing: Pattern | None = No
             for kind in layout.types_for(width)
         }
         units += [_Unit([matrix.name for matrix in matrices], sizes)] if sizes else []
-        plain += 0 if sizes else sum(2 * rows * width + ALIGNMENT for rows in heights)
+        plain += 0 if sizes else sum(layout.itemsize * rows * width + ALIGNMENT for rows in heights)
     return units, plain
 
 

@@ -36,7 +36,7 @@ def integer_layout(source: ModelSource, dtype: torch.dtype, bits: int | None, _:
     names = [*dict(meta.model.named_parameters()), *(f"{m.name}.{part}" for m in meta.matrices for part in PARTS[1:])]
     fixed = plain * dtype.itemsize + sum(len(name) + _ENTRY for name in names)
     types = tuple(integer_groups(width, fitting[0]) for width in INTEGER_BITS if bits in (None, width))
-    return BlockLayout(_NAME, types, fixed, vocabulary=False, fused=True)
+    return BlockLayout(_NAME, types, fixed, vocabulary=False, fused=True, itemsize=dtype.itemsize)
 
 
 def _tensors(packed: Parts, name: str) -> dict[str, Tensor]:

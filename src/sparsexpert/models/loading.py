@@ -126,8 +126,9 @@ class ModelSource:
         else:
             self.config, self.name = model.config, Path(model.config.name_or_path).name or "model in memory"
         quantization = getattr(self.config, "quantization_config", None)
-        self._has_groups = isinstance(quantization, dict) and is_integer_groups(quantization)
-        if self._has_groups or (isinstance(quantization, dict) and quantization.get("quant_method") == PACKED_METHOD):
+        saved = quantization if self.folder and isinstance(quantization, dict) else {}
+        self._has_groups = is_integer_groups(saved)
+        if self._has_groups or saved.get("quant_method") == PACKED_METHOD:
             del self.config.quantization_config  # the weights are dequantised as they are read
         elif quantization:
             raise SparsexpertError(

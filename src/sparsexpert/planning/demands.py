@@ -148,15 +148,14 @@ def for_build(
 
 def for_export(sizes: Footprint, settings: ExportSettings, tokens: int, itemsize: int) -> Demand:
     """Return what `export` needs. It holds the whole model only to generate text for the closing table."""
-    bits, form = settings.width, FORMATS[settings.format]
+    bits, form = settings.bit_width, FORMATS[settings.format]
     needs = (BLOCKS if tokens and form.layout else quantisation_method(bits, bool(tokens))).needs
     work = sizes.solving(needs, tokens)
     work = {"leave out --data" if hint == SOLVER else hint: size for hint, size in work.items()}
     vocabulary = {WEIGHTS: 6 * sizes.meta.model.get_input_embeddings().weight.numel()}
     size = Allocation.of_bits(sizes.meta, bits, sizes.dtype).nbytes(sizes.meta, itemsize) if form.bits else sizes.whole
-    size += form.stores_codes * sum(
-        m.weight.numel() for m in sizes.meta.vocabulary_matrices if form.layout
-    )  # in 16 bits
+    if form.layout and form.stores_codes:  # it leaves the embedding and the head as they are
+        size += (itemsize - 1) * sum(matrix.weight.numel() for matrix in sizes.meta.vocabulary_matrices)
     memory = _added(_largest(work, vocabulary), {WEIGHTS: sizes.offloaded})
     streams = settings.no_eval or not tokens or not fits_whole(sizes, sizes.one_pass)
     return Demand(

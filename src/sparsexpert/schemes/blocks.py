@@ -29,7 +29,7 @@ class BlockLayout:
     """What a format allows."""
 
     format: str
-    #: Keys of BLOCK_TYPES. A matrix whose width none of them divides stays in 16 bits.
+    #: Keys of BLOCK_TYPES. A matrix whose width none of them divides is not quantised.
     types: tuple[str, ...]
     #: The most bytes that the file has beside the matrices in those types.
     fixed: int
@@ -37,6 +37,8 @@ class BlockLayout:
     vocabulary: bool
     #: Matrices that read one input have one type, since the runtime joins them.
     fused: bool
+    #: The bytes of a weight that stays as it is.
+    itemsize: int = 2
 
     def types_for(self, columns: int) -> list[str]:
         """Return the types that a matrix of this width can have."""

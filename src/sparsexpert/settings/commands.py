@@ -281,7 +281,7 @@ class ExportSettings(HubOptions, DryRunOption, OverwriteOption, EvalOptions, Cal
     no_eval: bool = option(False, "Hold nothing of --data out, and skip the closing comparison.")
 
     @property
-    def width(self) -> int:
+    def bit_width(self) -> int:
         """The bits that were asked for, or the format's default."""
         return self.bits or (*FORMATS[self.format].bits, 16)[0]
 

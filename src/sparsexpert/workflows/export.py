@@ -65,7 +65,7 @@ def export(
     """
     settings, source = validate(ExportSettings, options, config), ModelSource(model, tokenizer)
     inputs = DataInputs(as_sources(data), as_sources(eval_data))
-    form, bits = FORMATS[settings.format], settings.width
+    form, bits = FORMATS[settings.format], settings.bit_width
     has_data, meta = bool(inputs.data or inputs.eval_data), source.meta_model()
     if has_data and (not form.stores_codes or bits == 16):
         raise SparsexpertError(
