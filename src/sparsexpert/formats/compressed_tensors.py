@@ -11,7 +11,6 @@ from torch import Tensor
 from sparsexpert.data.prompts import PromptFormat
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.formats.writers import SaveRequest, save_other_files
-from sparsexpert.models.families import refuse_mixture
 from sparsexpert.models.integer_groups import PARTS
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.saving import save_weights
@@ -27,7 +26,6 @@ _ENTRY = 112
 
 def integer_layout(source: ModelSource, dtype: torch.dtype, bits: int | None, _: PromptFormat | None) -> BlockLayout:
     """Return the largest groups that divide every width. The embedding and the head stay as they are."""
-    refuse_mixture(source.config, f"--format {_NAME}")
     meta = source.meta_model()
     fitting = [size for size in INTEGER_GROUPS if not any(matrix.weight.shape[1] % size for matrix in meta.matrices)]
     if not fitting or meta.matrices[0].is_transposed:
@@ -50,7 +48,7 @@ def _quantization_config(network: Network, packed: Parts) -> dict[str, Any]:
     for name, description in packed.described.items():
         names[description["kind"]].append(name)
     for number, kind in enumerate(sorted(names)):
-        bits, size = len(BLOCK_TYPES[kind].levels).bit_length() - 1, BLOCK_TYPES[kind].group
+        bits, size = BLOCK_TYPES[kind].bits, BLOCK_TYPES[kind].group
         weights = {"num_bits": bits, "type": "int", "symmetric": True, "strategy": "group", "group_size": size}
         groups[f"group_{number}"] = {"targets": names[kind] if len(names) > 1 else ["Linear"], "weights": weights}
     linear = (name for name, module in network.model.named_modules() if isinstance(module, torch.nn.Linear))
@@ -69,7 +67,7 @@ def write_compressed_tensors(request: SaveRequest) -> list[str]:
     assert packed
     quantised = {f"{name}.weight": partial(_tensors, packed, name) for name in packed.described}
     # The other parameters were counted in this type.
-    dtype = request.dtype or min(request.source.stored_dtype, request.network.dtype, key=lambda kind: kind.itemsize)
+    dtype = request.source.plain_dtype(request.network.dtype, named=request.dtype is not None)
     save_weights(request.folder, request.network, request.source, dtype, quantised)
     save_other_files(replace(request, dtype=dtype), _quantization_config(request.network, packed))
     unused = sum(len(entry.names) for entry in request.source.extra_tensors().values())

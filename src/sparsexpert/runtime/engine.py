@@ -12,7 +12,6 @@ from sparsexpert.runtime.sampling import Sampling, Token, choose_token
 PREFILL_TOKENS = 512
 #: Why a request ended: a stop token, its limit of tokens, logits that were not finite, or `Request.cancel`.
 STOP, LENGTH, NOT_FINITE, CANCELLED = "stop", "length", "not finite", "cancelled"
-NOT_FINITE_MESSAGE = "The model's logits are not finite; check its weights, or try --dtype float32."
 
 
 class Request:
@@ -46,7 +45,7 @@ class Request:
     def answer(self) -> list[int]:
         """The generated tokens without the stop token."""
         if self.finish == NOT_FINITE:
-            raise NotFiniteError(NOT_FINITE_MESSAGE)
+            raise NotFiniteError("The model's logits are not finite; check its weights, or try --dtype float32.")
         return [token.id for token in self.tokens[: len(self.tokens) - (self.finish == STOP)]]
 
 

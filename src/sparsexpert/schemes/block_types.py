@@ -38,6 +38,11 @@ class BlockType(NamedTuple):
     has_mins: bool = False
     dtype: torch.dtype = torch.float16
 
+    @property
+    def bits(self) -> int:
+        """The bits of a code."""
+        return (len(self.levels) - 1).bit_length()
+
 
 def _fields(values: Array, low: int, width: int, stride: int) -> Array:
     """Pack `width` bits of each value, from bit `low` up. The values that share a byte are `stride` apart."""

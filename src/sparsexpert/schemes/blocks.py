@@ -92,7 +92,7 @@ class Blocks:
     def unpack(self) -> Tensor:
         """Return the float32 matrix."""
         if self.kind not in GGUF_TYPES:
-            return dequantize_groups(*self.as_groups(), len(self.type.levels).bit_length() - 1)
+            return dequantize_groups(*self.as_groups(), self.type.bits)
         import gguf  # slow to import
 
         return torch.from_numpy(

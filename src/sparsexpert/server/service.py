@@ -12,7 +12,7 @@ from typing import NamedTuple
 from sparsexpert import progress
 from sparsexpert.data.prompts import PromptFormat, untrained_format
 from sparsexpert.data.records import Chat, Message
-from sparsexpert.data.tokens import Encoder
+from sparsexpert.data.tokens import Encoder, choose_window
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.runtime.engine import CANCELLED, LENGTH, STOP, Engine, Request
@@ -99,10 +99,8 @@ class Service:
 
     def __init__(self, source: ModelSource, settings: ServeSettings, prompt_format: PromptFormat, dated: bool) -> None:
         """If `dated`, the chat template is told the day of each request."""
-        if (settings.seq_len or 0) > source.positions:
-            raise SparsexpertError(f"--seq-len is more than the model's {source.positions:,} positions; lower it.")
         self.name, self.tokenizer, self._dated = settings.name or source.name, source.tokenizer, dated
-        self.seq_len = settings.seq_len or min(source.positions, _SEQ_LEN)
+        self.seq_len = choose_window(settings.seq_len or min(source.positions, _SEQ_LEN), None, source.positions)
         self.most_bytes = max(2**20, _BYTES_PER_TOKEN * self.seq_len)
         self._capacity, self._taken = settings.batch_size + settings.max_queue, 0
         self._vocabulary = source.config.get_text_config().vocab_size
