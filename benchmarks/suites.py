@@ -7,7 +7,9 @@ from statistics import fmean
 
 from harness import SMALL, SPARSEXPERT, Bench, header, measure, row
 
-EPOCHS, TRAIN_TOKENS, ROWS, WINDOW = 2, 40000, 200, 640
+EPOCHS, TRAIN_TOKENS, ROWS, WINDOW = 2, 40000, 300, 640
+#: Tasks that a model of this size can learn within the budget.
+TASKS = {"health": ("PubMedQA-conclusions", "MeQSum"), "legal": ("ContractNLI-short", "BillSum")}
 
 
 def _percent(estimate):

@@ -12,7 +12,9 @@ from sparsexpert.data.records import Pair
 
 Row = Mapping[str, Any]
 _NLI = (" contradiction", " entailment", " neutral")
-_CLAUSES = 2
+_CLAUSES, _CLAUSE_CHARACTERS = 2, 200
+#: A section of findings, up to the next section. It can fill the whole prompt, and summaries leave it out.
+_FINDINGS = re.compile(r"SEC(?:TION|\.) \d+\. (?:CONGRESSIONAL )?FINDINGS\b.*?(?=(?<!``)SEC\. \d+\. )")
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,11 @@ def _inference(premise: str, hypothesis: str, label: str) -> Pair:
     return Pair(f"Premise: {_line(premise)}\nHypothesis: {_line(hypothesis)}\nRelation:", f" {label}")
 
 
+def _short_inference(row: Row, _: int) -> Pair:
+    """The start of the best clause alone, so that a budget of tokens holds more than twice the rows."""
+    return _inference(_line(row.get("clause", row["premise"]))[:_CLAUSE_CHARACTERS], row["hypothesis"], row["label"])
+
+
 def _question_summary(row: Row, _: int) -> Pair:
     question = row["chq"] if "chq" in row else row["nlm question"]
     return Pair(f"Question: {_line(question)}\nSummary:", f" {_line(row['summary'])}")
@@ -75,8 +82,9 @@ def _casehold(row: Row, _: int) -> Pair:
 
 
 def _bill(row: Row, window: int) -> Pair:
-    """Keep the start of the bill: about half of the window, so that the summary fits after it."""
-    return Pair(f"Bill: {_line(row['text'])[: window * 5 // 2]}\nSummary:", f" {_line(row['summary'])}")
+    """Keep the start of the bill, without its findings: about half of the window, so that the summary fits after it."""
+    text = _FINDINGS.sub("", _line(row["text"]))
+    return Pair(f"Bill: {text[: window * 5 // 2]}\nSummary:", f" {_line(row['summary'])}")
 
 
 def contract_rows(content: Row) -> Iterator[Row]:
@@ -97,9 +105,10 @@ def contract_rows(content: Row) -> Iterator[Row]:
             hypothesis = content["labels"][key]["hypothesis"]
             wanted = words(hypothesis)
             fit = [math.fsum(math.log(len(bags) / counts[word]) for word in bag & wanted) for bag in bags]
-            best = sorted(sorted(range(len(bags)), key=fit.__getitem__)[-_CLAUSES:])
+            best = sorted(range(len(bags)), key=fit.__getitem__)[-_CLAUSES:]
+            premise = " ".join(clauses[index] for index in sorted(best))
             label = annotation["choice"].lower().replace("notmentioned", "neutral")
-            yield {"premise": " ".join(clauses[index] for index in best), "hypothesis": hypothesis, "label": label}
+            yield {"premise": premise, "clause": clauses[best[-1]], "hypothesis": hypothesis, "label": label}
 
 
 def _parquet(name: str, config: str) -> tuple[HubData, HubData]:
@@ -115,6 +124,15 @@ _PUBMEDQA = Published(
     (HubData("qiaojin/PubMedQA", "pqa_artificial", rows="[:7000]"), HubData("qiaojin/PubMedQA", "pqa_labeled")),
     (" maybe", " no", " yes"),
     document=_abstract,
+)
+_CONTRACTNLI = Published(
+    "classification",
+    lambda row, _: _inference(row["premise"], row["hypothesis"], row["label"]),
+    6000,
+    ("contract*/train.json", "contract*/dev.json"),
+    ("contract*/test.json",),
+    _parquet("kiddothe2b/contract-nli", "contractnli_a"),
+    _NLI,
 )
 SUITES: dict[str, dict[str, Published]] = {
     "health": {
@@ -143,15 +161,8 @@ SUITES: dict[str, dict[str, Published]] = {
         "CaseHOLD": Published(
             "choice", _casehold, 7000, ("casehold*.jsonl", "casehold*.csv"), (), _parquet("casehold/casehold", "all")
         ),
-        "ContractNLI": Published(
-            "classification",
-            lambda row, _: _inference(row["premise"], row["hypothesis"], row["label"]),
-            6000,
-            ("contract*/train.json", "contract*/dev.json"),
-            ("contract*/test.json",),
-            _parquet("kiddothe2b/contract-nli", "contractnli_a"),
-            _NLI,
-        ),
+        "ContractNLI": _CONTRACTNLI,
+        "ContractNLI-short": replace(_CONTRACTNLI, pair=_short_inference, in_paper=False),
         "BillSum": Published(
             "generation",
             _bill,
@@ -159,6 +170,7 @@ SUITES: dict[str, dict[str, Published]] = {
             ("us_train*.jsonl",),
             ("us_test*.jsonl", "ca_test*.jsonl"),
             (HubData("FiscalNote/billsum", rows="[:2000]"), HubData("FiscalNote/billsum", split="ca_test")),
+            max_new_tokens=256,
             document=lambda row: _line(row["text"]),
         ),
     },

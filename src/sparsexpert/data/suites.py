@@ -55,7 +55,7 @@ def _from_files(name: str, train: Path, test: Path | None) -> Split:
         return _lowered(items[key] for key in items if key not in ids), _lowered(items[key] for key in ids)
 
     def rows(file: Path) -> list[Row]:
-        if name == "ContractNLI":
+        if name.startswith("ContractNLI"):
             return list(contract_rows(_whole(file)))
         return _lowered(row for row, _ in read_file(file, _COLUMNS, Notes()))
 
