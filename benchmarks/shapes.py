@@ -23,12 +23,12 @@ SHAPES = {
 }
 
 
-def _tokenizer():
+def small_tokenizer(size=1024):
     core = Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
-        vocab_size=1024, special_tokens=["</s>"], initial_alphabet=alphabet, show_progress=False
+        vocab_size=size, special_tokens=["</s>"], initial_alphabet=alphabet, show_progress=False
     )
     core.train_from_iterator([" ".join(WORDS)], trainer)
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
@@ -56,7 +56,7 @@ def random_model(work, shape, blocks=None, vocabulary=None, weights=True):
         eos_token_id=0,
         dtype="bfloat16",
     )
-    _tokenizer().save_pretrained(folder)
+    small_tokenizer().save_pretrained(folder)
     if weights:
         with torch.device("meta"):
             meta = dict(AutoModelForCausalLM.from_config(config).bfloat16().named_parameters())

@@ -1,12 +1,13 @@
 """Tiny random models of every family, a tokenizer and some text. Nothing is downloaded."""
 
+import copy
 import functools
 import json
 import random
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedTokenizerFast
 
 import sparsexpert
 from sparsexpert.calibration.hessians import gather
@@ -14,6 +15,7 @@ from sparsexpert.calibration.walk import walk
 from sparsexpert.compression.pruning import calibrate, prune_network
 from sparsexpert.data.batches import Example
 from sparsexpert.methods.base import Problem
+from sparsexpert.models.building import auto_class, saved_buffers
 from sparsexpert.models.structure import Network
 from sparsexpert.registry import METHODS, Need, resolve
 from sparsexpert.schemes.patterns import parse_pattern
@@ -53,10 +55,96 @@ CONFIGS = {
     "opt_post_norm": ("opt", _SHAPE | {"ffn_dim": 48, "word_embed_proj_dim": 16, "do_layer_norm_before": False}),
     "gemma3": ("gemma3", _GROUPED | _SLIDING),
 }
+#: Enough for tests of whole commands: the other families differ from these only inside their forward passes.
+UNLIKE = "llama", "gemma3", "phi3", "gpt2", "gpt_neox", "opt_post_norm"
 _ROUTED = _GROUPED | {"num_experts_per_tok": 2}
 MIXTURES = {
     "mixtral": ("mixtral", _ROUTED | {"num_local_experts": 4}),
     "qwen3_moe": ("qwen3_moe", _ROUTED | {"num_experts": 12, "moe_intermediate_size": 16, "mlp_only_layers": [1]}),
+}
+_FOUR = _GROUPED | {"num_hidden_layers": 4}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_QWEN35 = _GROUPED | _LINEAR | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16}
+_QWEN35 |= {"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}}
+_INDEXER = {"indexer_n_heads": 2, "indexer_head_dim": 16, "indexer_budget": 8, "indexer_compress_ratio": 2}
+_QWEN4 = _QWEN35 | _INDEXER | {"layer_types": ["linear_attention", "indexed_attention"], "hc_count": 2, "hc_lowrank": 8}
+_GEMMA4 = _FOUR | _SLIDING | {"layer_types": _SLIDING["layer_types"] * 2, "head_dim": 8, "global_head_dim": 16}
+_GEMMA4_EDGE = _GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 3.0}
+_GEMMA4_EDGE |= {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 32}
+_GEMMA4_MIXTURE = _GEMMA4 | _SLIDING | {"num_hidden_layers": 2, "hidden_size_per_layer_input": 0, "head_dim": 8}
+_GEMMA4_MIXTURE |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
+_GEMMA4_MIXTURE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_LFM2 = _GROUPED | {"layer_types": ["conv", "full_attention"]}
+_LFM3 = _GROUPED | _SLIDING | {"num_hidden_layers": 3, "layer_types": ["conv", *_SLIDING["layer_types"]]}
+_GRANITE = _GROUPED | {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "logits_scaling": 2.0}
+_GRANITE |= {"attention_multiplier": 0.2, "tie_word_embeddings": True}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 8}
+_HYBRID = _GRANITE | _MAMBA | {"layer_types": ["linear_attention", "full_attention"], "shared_intermediate_size": 32}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 256}
+_MINISTRAL = _GROUPED | {"head_dim": 8}
+_MINISTRAL |= {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}}
+_LLAMA4 = _GROUPED | {"head_dim": 8, "intermediate_size": 16, "intermediate_size_mlp": 48, "num_local_experts": 4}
+_LLAMA4 |= {"interleave_moe_layer_step": 2, "no_rope_layer_interval": 2, "attention_chunk_size": 8, "floor_scale": 4}
+_NEMOTRON = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
+_NEMOTRON |= {"head_dim": 8, "mamba_num_heads": 8, "mamba_head_dim": 8, "n_groups": 2, "ssm_state_size": 8}
+_NEMOTRON |= {"chunk_size": 8, "layers_block_type": ["linear_attention", "full_attention", "mlp"]}
+_NEMOTRON_MIXTURE = _NEMOTRON | _EXPERTS | {"layers_block_type": ["linear_attention", "full_attention", "moe"]}
+_NEMOTRON_MIXTURE |= {"n_routed_experts": 4, "moe_shared_expert_intermediate_size": 32, "routed_scaling_factor": 2.5}
+#: Today's families. Most have no record, and so are known only by observation.
+CURRENT = {
+    "qwen3_5": ("qwen3_5_text", _QWEN35),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN35 | _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16}),
+    "qwen4": ("qwen4_text", _QWEN4),
+    "gemma4": ("gemma4_text", _GEMMA4_EDGE),
+    "gemma4_moe": ("gemma4_text", _GEMMA4_MIXTURE),
+    "lfm2": ("lfm2", _LFM2 | {"block_auto_adjust_ff_dim": False}),
+    "lfm2_moe": ("lfm2_moe", _LFM2 | _EXPERTS | {"num_experts": 4, "num_dense_layers": 1}),
+    "lfm3": ("lfm3", _LFM3),
+    "granite": ("granite", _GRANITE),
+    "granite_hybrid": ("granitemoehybrid", _HYBRID | {"num_local_experts": 4, "intermediate_size": 16}),
+    "olmo3": ("olmo3", _GROUPED | {"sliding_window": 5, "layer_types": _SLIDING["layer_types"]}),
+    "ministral3": ("ministral3", _MINISTRAL),
+    "llama4": ("llama4_text", _LLAMA4),
+    "gpt_oss": (
+        "gpt_oss",
+        _ROUTED | _SLIDING | {"num_local_experts": 4, "rope_parameters": YARN | {"truncate": False}},
+    ),
+    "nemotron_h": ("nemotron_h", _NEMOTRON),
+    "nemotron_h_moe": ("nemotron_h", _NEMOTRON_MIXTURE | {"moe_latent_size": 16}),
+}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 32}
+_QWEN_TOWER |= {"patch_size": 2, "num_position_embeddings": 4}
+_PATCHES = _TOWER | {"image_size": 8, "patch_size": 4}
+#: Each entry is (model_type, the family of its language model, its other entries).
+WRAPPERS = {
+    "qwen3_5_vl": ("qwen3_5", "qwen3_5", {"vision_config": _QWEN_TOWER}),
+    "qwen4_vl": ("qwen4", "qwen4", {"vision_config": _QWEN_TOWER}),
+    "gemma4_vl": (
+        "gemma4",
+        "gemma4",
+        {"vision_config": _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4}},
+    ),
+    "lfm2_vl": (
+        "lfm2_vl",
+        "lfm2",
+        {"vision_config": _TOWER | {"patch_size": 2, "num_patches": 4}, "projector_hidden_size": 16},
+    ),
+    "lfm3_vl": ("lfm3_vl", "lfm3", {"vision_config": _TOWER | {"patch_size": 2}, "projector_hidden_size": 16}),
+    "granite_vl": ("llava_next", "granite", {"vision_config": _PATCHES}),
+    "olmo3_vl": ("llava", "olmo3", {"vision_config": _PATCHES}),
+    "ministral3_vl": ("mistral3", "ministral3", {"vision_config": _PATCHES | {"head_dim": 8}}),
+    "llama4_vl": (
+        "llama4",
+        "llama4",
+        {"vision_config": _PATCHES | {"vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16}},
+    ),
+    "nemotron_h_vl": (
+        "nemotron_h_omni",
+        "nemotron_h",
+        {"vision_config": _PATCHES | {"video_temporal_patch_size": 2}, "projector_hidden_size": 16},
+    ),
 }
 
 
@@ -96,14 +184,20 @@ def tokenizer(start=False, template=None):
 
 
 def model(family="llama", seed=0, **changes):
-    kind, shape = (CONFIGS | MIXTURES)[family]
+    wrapper, family, towers = WRAPPERS.get(family, (None, family, {}))
+    kind, shape = (CONFIGS | MIXTURES | CURRENT)[family]
     common = {"vocab_size": VOCABULARY, "max_position_embeddings": 1024, "eos_token_id": 0, "bos_token_id": 1}
     shape = common | {"pad_token_id": 2} | shape | changes
     if kind == "gemma3":
         vision = _SHAPE | {"num_hidden_layers": 1, "image_size": 8, "patch_size": 4}
         shape = {"text_config": shape, "vision_config": vision, "mm_tokens_per_image": 4}
+    if wrapper:
+        kind, shape = wrapper, {"text_config": shape | {"model_type": kind}} | towers
     torch.manual_seed(seed)
-    built = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **shape), attn_implementation="eager")
+    config = AutoConfig.for_model(kind, **copy.deepcopy(shape))
+    built = auto_class(config).from_config(config, attn_implementation="eager")
+    for buffer in saved_buffers(built).values():
+        buffer += 0.1 * torch.randn_like(buffer) if buffer.is_floating_point() else 0
     for name, parameter in built.named_parameters():
         if parameter.ndim >= 2:
             parameter.data.normal_(std=0.15)
@@ -129,9 +223,16 @@ def examples(lengths=(24,) * 16, seed=0):
     return [Example.of_text(torch.randint(4, VOCABULARY, (length,), generator=generator)) for length in lengths]
 
 
+def stock(folder):
+    """Return a saved model as transformers alone loads it."""
+    loaded, report = auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, output_loading_info=True)
+    assert not report["missing_keys"]
+    return loaded.requires_grad_(False)
+
+
 def weights(source):
     """Return the block matrices of a network or a saved folder, by name."""
-    found = source if isinstance(source, Network) else Network(AutoModelForCausalLM.from_pretrained(source))
+    found = source if isinstance(source, Network) else Network(stock(source))
     return {matrix.name: matrix.weight.clone() for matrix in found.matrices}
 
 

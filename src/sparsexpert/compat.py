@@ -1,8 +1,10 @@
 """Every use of another library's private or changing interface, so that an upgrade has one file to check."""
 
+import copy
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -40,11 +42,77 @@ def attention_implementation(config: Any, name: str) -> Any:
     return _setting(config, "_attn_implementation", name)
 
 
-def checkpoint_names(model: Any, name: str, like: Tensor) -> list[str]:
-    """Return the names under which transformers would save a parameter."""
+def to_checkpoint(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return parameters as transformers would save them: renamed, and perhaps split, joined or transposed."""
     from transformers.core_model_loading import revert_weight_conversion  # slow to import
 
-    return list(revert_weight_conversion(model, {name: like}))
+    return revert_weight_conversion(model, tensors)
+
+
+#: Takes a function that reads a checkpoint's tensor by name, and returns tensors by their names in the model.
+Conversion = Callable[[Callable[[str], Tensor]], dict[str, Tensor]]
+
+
+def from_checkpoint(model: Any, keys: Iterable[str]) -> Iterator[tuple[str, list[str], Conversion | None]]:
+    """Yield how transformers would load a checkpoint: a name in the model, its tensors, and any change but of name."""
+    from transformers import core_model_loading as loading  # slow to import
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    mapping, state, prefix = get_model_conversion_mapping(model), model.state_dict(), model.base_model_prefix
+    renamings, converters = (
+        [entry for entry in mapping if isinstance(entry, kind)]
+        for kind in (loading.WeightRenaming, loading.WeightConverter)
+    )
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    sources: dict[str, dict[str, str | None]] = {}
+    for key in sorted(keys, key=loading.dot_natural_key):
+        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, state)
+        if name in state or key in state:
+            sources.setdefault(name if name in state else key, {})[key] = pattern if name in state else None
+
+    def convert(name: str, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        converter = copy.deepcopy(by_pattern[next(iter(sources[name].values()))])
+        for key, pattern in sources[name].items():
+            converter.add_tensor(name, key, pattern, partial(read, key))
+        converted = converter.convert(name, model=model, config=model.config)
+        return {key: value[0] if isinstance(value, list) else value for key, value in converted.items()}
+
+    for name, patterns in sources.items():
+        yield name, list(patterns), partial(convert, name) if any(patterns.values()) else None
+
+
+def float32_names(model: Any, dtype: torch.dtype) -> list[str]:
+    """Return patterns for the parameters that transformers keeps in float32 in a model of `dtype`."""
+    return [name.replace("*", ".*") for name in model._get_dtype_plan(dtype)]
+
+
+def experts_gate(module: Any, first: Tensor) -> Tensor:
+    """Return what a module of routed experts makes of the output of an expert's first matrix."""
+    return module._apply_gate(first) if module.has_gate else module.act_fn(first)
+
+
+def experts_norm(module: Any, outputs: Tensor, ids: Tensor) -> Tensor:
+    """Return the outputs of the routed experts `ids`, after their norm if they have one."""
+    return module._apply_post_expert_norm(outputs, ids) if getattr(module, "has_post_expert_norm", False) else outputs
+
+
+def peft_adapts(model: Any, name: str) -> bool:
+    """Say whether peft puts a LoRA adapter on a module. It refuses those that Mamba's fused kernels pass by."""
+    from peft import LoraConfig  # slow to import
+    from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
+
+    try:
+        _check_lora_target_modules_mamba(LoraConfig(), model, name.rpartition(".")[2])
+    except ValueError:
+        return False
+    return True
+
+
+def mxfp4_values(blocks: Tensor, scales: Tensor) -> Tensor:
+    """Return the (experts, in, out) weights of MXFP4 blocks, which bfloat16 holds exactly."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors  # slow to import
+
+    return convert_moe_packed_tensors(blocks, scales, dtype=torch.bfloat16, rows_per_chunk=2**18)
 
 
 def ignore_unexpected_tensors(model: Any) -> None:
@@ -52,9 +120,19 @@ def ignore_unexpected_tensors(model: Any) -> None:
     model._keys_to_ignore_on_load_unexpected = {".*"}
 
 
-def cache_keyword(model: Any) -> str:
-    """Return the name of the argument that takes the KV cache, which transformers is renaming."""
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+@cache
+def _argument_names(kind: Any) -> set[str]:
+    return set(inspect.signature(kind.forward).parameters)
+
+
+def takes(model: Any, name: str) -> bool:
+    """Say whether a model's forward pass has an argument of this name."""
+    return name in _argument_names(model.__class__)
+
+
+def cache_keyword(model: Any) -> str | None:
+    """Return the name of the argument that takes the cache, and of the output that gives it, if there is one."""
+    return next((name for name in ("cache", "past_key_values", "cache_params", "state") if takes(model, name)), None)
 
 
 def cpu_features() -> set[str]:

@@ -67,6 +67,8 @@ class Score:
     interval: Estimate | None = None
     #: In a closing table, the score of the comparison's `task`.
     task: Estimate | None = None
+    #: In a closing table, the perplexity on held-out data of each domain that the first model was made for earlier.
+    earlier: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -50,8 +50,8 @@ def close(ours, expected):
     torch.testing.assert_close(ours.double(), expected, rtol=1e-3, atol=1e-4 * max(float(expected.abs().max()), 1e-3))
 
 
-def test_the_suite_covers_every_family():
-    assert {kind for kind, _ in (tiny.CONFIGS | tiny.MIXTURES).values()} == set(FAMILIES)
+def test_the_suite_covers_every_record():
+    assert {kind for kind, _ in (tiny.CONFIGS | tiny.MIXTURES | tiny.CURRENT).values()} >= set(FAMILIES)
 
 
 @families

@@ -3,6 +3,7 @@
 import pytest
 import tiny
 import torch
+from transformers import AutoModelForCausalLM
 
 import sparsexpert
 from sparsexpert import SparsexpertError, domains
@@ -93,15 +94,26 @@ def test_the_default_budget_feeds_the_average_expert():
     assert calibration_budget(network, None) == 8 * 2048 * 16 // 2
 
 
-def test_stores_serve_mixtures_and_the_rest_is_refused(notes, out, tmp_path):
+def test_stores_serve_mixtures_and_width_and_integer_groups_do_not(notes, out, tmp_path):
     base = tiny.save(tmp_path / "base", "mixtral")
     for refused in (
-        lambda: sparsexpert.adapt(base, notes, out),
-        lambda: sparsexpert.compare(base, notes, out, recipe="refit"),
         lambda: sparsexpert.prune(base, notes, out, sparsity="width:25%"),
-        lambda: sparsexpert.export(base, out),
+        lambda: sparsexpert.export(base, out, format="compressed-tensors"),
     ):
         with pytest.raises(SparsexpertError, match="mixtures of experts"):
             refused()
     domains.build(domains.add(tmp_path / "store", "health", notes, model=base).store, out, sparsity="2:4")
     assert sparsexpert.inspect(out).pattern == "2:4"
+
+
+@pytest.mark.parametrize(
+    ("family", "options"), [("gpt_oss", {"recipe": "efficientxpert"}), ("mixtral", {"size": "10bits"})]
+)
+def test_routed_experts_learn(family, options, notes, out, tmp_path):
+    base = tiny.save(tmp_path / "base", family)
+    result = sparsexpert.adapt(base, notes, out, seq_len=32, epochs=2, lr=1e-2, dtype="float32", **options)
+    assert result.comparison.scores[-1].perplexity < 0.8 * result.comparison.scores[0].perplexity
+    if "size" in options:  # and transformers runs them packed
+        ids, plain = tiny.examples()[0].ids[None], sparsexpert.export(out, tmp_path / "plain", format="hf").out
+        packed = AutoModelForCausalLM.from_pretrained(out, dtype="float32")
+        torch.testing.assert_close(packed(ids).logits, tiny.stock(plain)(ids).logits, atol=1e-3, rtol=1e-3)

@@ -149,12 +149,12 @@ def test_a_folder_with_only_a_licence_to_read_has_no_data(tmp_path):
 
 def test_a_folders_files_are_read_or_counted(tmp_path):
     files = {"in/law/license.jsonl": '"one"', "in/README.md": "About", "in/empty.csv": "", "far/b.txt": "two"}
-    write(tmp_path, files | {f"in/{n}.pdf": "" for n in range(3)} | {"in/.x": "", "in/out/sparsexpert.json": "{}"})
+    write(tmp_path, files | {f"in/{n}.png": "" for n in range(3)} | {"in/.x": "", "in/out/sparsexpert.json": "{}"})
     (tmp_path / "in/linked").symlink_to(tmp_path / "far")
     (tmp_path / "far/loop").symlink_to(tmp_path / "in")
     assert found(tmp_path / "in") == (
         [Document("one"), Document("two")],
-        ["skipped files: 1 hidden, 3 .pdf, 1 README.md, 1 with no rows", "skipped as sparsexpert's own output: out/"],
+        ["skipped files: 1 hidden, 3 .png, 1 README.md, 1 with no rows", "skipped as sparsexpert's own output: out/"],
     )
 
 

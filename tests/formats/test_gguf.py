@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -26,11 +27,11 @@ SCALED = {
 }
 
 
-def llama_cpp(tool, folder, *arguments):
+def llama_cpp(tool, folder, *arguments, text=True):
     if not shutil.which(f"llama-{tool}") and not os.environ.get("CI"):
         pytest.skip("needs llama.cpp on the PATH")
     (folder / "text").write_text(TEXT, encoding="utf-8")
-    command = [f"llama-{tool}", "-m", folder / "model.gguf", "-f", folder / "text", *map(str, arguments)]
+    command = [f"llama-{tool}", "-m", folder / "model.gguf", *["-f", folder / "text"] * text, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
     assert done.returncode == 0, done.stderr[-2000:]
     return done
@@ -59,6 +60,73 @@ def test_tokens_and_perplexity_agree(tmp_path, out, family, bits, changes):
     torch.testing.assert_close(
         tiny.weights(sparsexpert.export(out, tmp_path / "back", format="hf").out), tiny.weights(base), atol=3e-3, rtol=0
     )
+
+
+FOUR = {"num_hidden_layers": 4, "layer_types": ["sliding_attention"] * 3 + ["full_attention"]}
+GEMMA3 = {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]}
+GEMMA3 |= {"query_pre_attn_scalar": 12, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+LONG = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+LONG |= {"short_factor": [1.0, 3.0], "long_factor": [2.0, 9.0]}
+LLAMA4 = {"num_hidden_layers": 4, "no_rope_layer_interval": 4, "attention_chunk_size": 8192, "floor_scale": 8192}
+OSS = {"head_dim": 16, "rope_parameters": tiny.YARN}  # llama.cpp always rounds where YaRN's ramp begins and ends
+ARCHITECTURES = [
+    ("gemma3", GEMMA3),
+    ("phi3", {"sliding_window": None, "rope_parameters": LONG, "original_max_position_embeddings": 512}),
+    ("gpt_neox", {}),
+    ("gpt2", {"scale_attn_by_inverse_layer_idx": False}),
+    ("qwen3_5_vl", {}),
+    ("qwen3_5_moe", {}),
+    ("gemma4_vl", {}),
+    ("gemma4_moe", {}),
+    ("lfm2", {}),
+    ("lfm2_moe", {}),
+    ("granite", {}),
+    ("granite_hybrid", {}),
+    ("granite_hybrid", {"num_local_experts": 0, "position_embedding_type": "rope"}),
+    ("olmo3", FOUR | {"rope_scaling": tiny.YARN | {"rope_theta": 5e5}}),
+    ("ministral3_vl", {}),
+    ("llama4", LLAMA4 | {"rope_parameters": SCALED}),
+    ("gpt_oss", OSS),
+    ("nemotron_h", {}),
+    ("nemotron_h_moe", {}),
+]
+
+
+def assert_same_logits(model, out, tolerance):
+    prompt, folder = TEXT[40:160], out.with_name("logits")
+    llama_cpp(
+        "debug", out, "-p", prompt, "-c", 256, "-t", 1, "--save-logits", "--logits-output-dir", folder, text=False
+    )
+    theirs = torch.from_numpy(np.fromfile(folder / "llamacpp-model.bin", np.float32)).log_softmax(0)
+    ours = model(input_ids=torch.tensor([tiny.tokenizer()(prompt).input_ids])).logits[0, -1].log_softmax(0)
+    assert (ours - theirs).std() < tolerance * ours.std()
+
+
+@pytest.mark.parametrize(("family", "changes"), ARCHITECTURES, ids=[family for family, _ in ARCHITECTURES])
+def test_llama_cpp_computes_each_architecture_and_we_read_it_back(tmp_path, out, family, changes):
+    base = tiny.save(tmp_path / "base", family, **changes)
+    sparsexpert.export(base, out, format="gguf")
+    assert_same_logits(model := tiny.stock(base), out, 0.02)
+    ids = tiny.examples()[0].ids[None]
+    back, own = (one(input_ids=ids).logits.detach() for one in (sparsexpert.load(out, dtype="float32"), model))
+    assert (back - own).norm(dim=2).median() < 0.01 * own.norm(dim=2).median()
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen3_5", {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_num_value_heads": 8}),
+        ("gpt_oss", OSS | {"intermediate_size": 32}),
+        ("gemma4", {}),
+    ],
+)
+def test_quantised_columns_experts_and_embeddings_find_their_places(tmp_path, notes, out, family, changes):
+    base = tiny.save(tmp_path / "base", family, **changes)
+    result = sparsexpert.compress(
+        base, notes, out, size="13bits", format="gguf", seq_len=16, calib_tokens=256, no_eval=True
+    )
+    assert result.bytes <= tiny.model(family, **changes).num_parameters() * 13 / 8 and tiny.kl(out, base) < 0.05
+    assert_same_logits(sparsexpert.load(out, dtype="float32").requires_grad_(False), out, 0.15)
 
 
 def assert_same_perplexity(model, ids, out):
@@ -143,7 +211,11 @@ def test_the_modelfile_has_the_training_template_and_stops(tmp_path, base, out):
 
 def test_what_llama_cpp_would_get_wrong_is_refused(tmp_path, out):
     yarn = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 2.0}
-    for base in (tiny.save(tmp_path / "a", "gpt2"), tiny.save(tmp_path / "b", rope_parameters=yarn)):
+    for base in (
+        tiny.save(tmp_path / "a", "opt"),
+        tiny.save(tmp_path / "c", "gpt2"),
+        tiny.save(tmp_path / "b", rope_parameters=yarn),
+    ):
         with pytest.raises(SparsexpertError, match="--format packed"):
             sparsexpert.export(base, out, format="gguf")
     assert not out.exists()

@@ -28,7 +28,7 @@ def test_every_recipe_has_a_name():
     assert set(RECIPES) == set(RecipeName.__args__)
 
 
-@pytest.mark.parametrize("family", tiny.CONFIGS)
+@pytest.mark.parametrize("family", tiny.UNLIKE)
 @pytest.mark.parametrize("recipe", ["refit", "efficientxpert"])
 def test_recipes_run_on_every_family(family, recipe, notes, out, tmp_path):
     sparsexpert.adapt(tiny.save(tmp_path / "base", family), notes, out, recipe=recipe, sparsity="2:4", **QUICK)

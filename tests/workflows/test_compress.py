@@ -65,7 +65,7 @@ def test_the_saved_model_generates_unpacks_and_is_what_was_scored(small, out):
     assert "import sparsexpert" in (small.out / "README.md").read_text()
 
 
-@pytest.mark.parametrize("family", tiny.CONFIGS)
+@pytest.mark.parametrize("family", tiny.UNLIKE)
 @pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 @torch.no_grad()
 def test_every_family_runs_as_it_unpacks_and_stays_near_the_original(family, out):

@@ -56,7 +56,7 @@ def test_removing_is_exact_and_so_is_a_subset(base, store, method):
     assert tiny.same_weights(earlier, built(store)) and len(list(store.glob("statistics-*"))) == 2
 
 
-@pytest.mark.parametrize("family", tiny.CONFIGS)
+@pytest.mark.parametrize("family", tiny.UNLIKE)
 @pytest.mark.parametrize("method", ["refit", "copal"])
 def test_every_family_builds_and_the_size_is_foretold(store, family, method):
     live = {"model": tiny.model(family), "tokenizer": tiny.tokenizer()}

@@ -16,7 +16,7 @@ from sparsexpert.experiments.bound_search import search
 QUICK = {"seq_len": 32, "no_eval": True}
 
 
-@pytest.mark.parametrize("family", tiny.CONFIGS)
+@pytest.mark.parametrize("family", tiny.UNLIKE)
 def test_sparsity_is_exact_after_saving_and_loading(family, notes, out, tmp_path):
     model = tiny.save(tmp_path / "base", family)
     result = sparsexpert.prune(model, notes, out, sparsity="50%", seq_len=16, dtype="float16", keep_general=0.2)
@@ -110,7 +110,7 @@ def drop_tensor(model):
 @pytest.mark.parametrize(
     ("damage", "options", "message"),
     [
-        (edit_config(model_type="cohere"), {}, "'cohere' are not supported"),
+        (edit_config(model_type="vit"), {}, "'vit' are not causal language models"),
         (edit_config(model_type="unheard_of"), {}, "config .* cannot be read"),
         (edit_config(quantization_config={"quant_method": "gptq"}), {}, "quantised"),
         (drop_tensor, {}, "lacks the tensors model.layers.1.mlp.up"),

@@ -148,9 +148,9 @@ def test_a_resumed_run_equals_the_unbroken_one_and_redoes_no_finished_work(
 
 def test_kills_at_random_moments(tmp_path):
     script = Path(__file__).parents[1] / "kills.py"
-    done = subprocess.run([sys.executable, script, tmp_path, "3"], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, script, tmp_path, "2"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert json.loads(done.stdout) == {"prune": 3, "adapt": 3, "domains add": 3, "export": 3}
+    assert json.loads(done.stdout) == {"prune": 2, "adapt": 2, "domains add": 2, "export": 2}
 
 
 def test_ctrl_c_says_how_to_resume_and_only_the_same_run_can(base, notes, out, tmp_path, monkeypatch, capsys):

@@ -31,7 +31,7 @@ def test_the_kept_channels_are_the_least_squares_fit_and_a_copy_goes_first():
     torch.testing.assert_close(ours[:, kept].double(), expected, atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("family", tiny.CONFIGS)
+@pytest.mark.parametrize("family", tiny.UNLIKE)
 def test_cutting_changes_no_output_and_stock_transformers_loads_the_result(family, notes, out, tmp_path):
     network, ids = tiny.network(family), tiny.examples()[0].ids[None]
     for block in network.blocks:

@@ -55,13 +55,15 @@ def _top_up(block: Block, batches: Sequence[BlockInputs], seen: dict[Group, int]
 
     The tokens are scaled down, so that together they weigh as much as the ones that the expert lacks.
     """
-    mixture, least = block.mixture, max(group.channels for group in block.mlps[0])
+    mixture, routed = block.mixture, block.routed_mlps
+    least = max(group.channels for group in routed[0])
     assert mixture
-    own = [sum(sum(batch.lengths) for batch in batches), *(seen[first] for first, _ in block.mlps)]
+    own = [sum(sum(batch.lengths) for batch in batches), *(seen[first] for first, _ in routed)]
     tokens, *counts = distributed.all_reduce(torch.tensor(own)).tolist()
-    scales = {pair: ((least - n) / tokens) ** 0.5 for pair, n in zip(block.mlps, counts, strict=True) if n < least}
+    scales = {pair: ((least - n) / tokens) ** 0.5 for pair, n in zip(routed, counts, strict=True) if n < least}
 
-    def show(lengths: Sequence[int], rows: Tensor, *_: Tensor) -> None:
+    def show(lengths: Sequence[int], given: Tensor, *args: Tensor, **named: Tensor) -> None:
+        rows = mixture.tokens(given, *args, *named.values())
         for (first, down), scale in scales.items():
             observe(first, rows * scale, lengths)
             observe(down, mixture.gated(first.matrices[0].module(rows)) * scale, lengths)
@@ -143,7 +145,8 @@ def _tracked(
         rows = ours.reach(block, group)
         gap = theirs.reach(original, twin) - rows
         if group.writes_residual:
-            gap = torch.addmm((theirs.residual(original) - ours.residual(block)).to(gap.dtype), gap, weight.T)
+            streams = (theirs.residual() - ours.residual()).to(gap.dtype)
+            gap = torch.addmm(streams, gap, weight.T, beta=1 / group.spec.residual_scale)
         if Need.SINKS_GUARDED in needs:
             norms = torch.linalg.vector_norm(gap, dim=1, keepdim=True, dtype=torch.float32)
             gap *= (_MOST_GAP * kth_smallest(norms[:, 0], (len(norms) + 1) // 2) / norms.clamp_min(1e-30)).clamp_max_(1)
@@ -187,6 +190,10 @@ def track_dense(
     for group in block.groups:
         if not group.is_routed:
             yield {group: _tracked(block, original, group, sparse, dense, use_cache, needs)}
+    for batch in () if block.spec.groups else dense:
+        batch.advance(original)
     del original
     if block.mixture:
+        for batch in sparse:  # a shared expert may have been reached past the routed ones, which are about to change
+            batch.forget()
         yield _gather_hessians(block, sparse, [group for group in block.groups if group.is_routed], full=True)

@@ -49,9 +49,12 @@ def calibration_budget(network: Network, tokens: int | None) -> int:
     A routed expert sees only a fraction of the tokens, and its inputs count as wider by as much.
     """
     widest = max(
-        group.channels * (len(block.mlps) // network.config.num_experts_per_tok if group.is_routed else 1)
-        for block in network.blocks
-        for group in block.groups
+        (
+            round(group.channels / (block.active_fraction if group.is_routed else 1))
+            for block in network.blocks
+            for group in block.groups
+        ),
+        default=1,
     )
     return tokens or max(LEAST_TOKENS, 1 << (8 * widest - 1).bit_length())
 
@@ -95,7 +98,8 @@ def resumable_walk(
         if change_embedding and not block.index:
             change_embedding()
             for batch, tokens in zip(batches, own_batches(network, examples), strict=False):
-                batch.hidden = enter(network, tokens).hidden
+                entered = enter(network, tokens)
+                batch.hidden, batch.arguments = entered.hidden, entered.arguments
         if block not in done:
             result = work(block, statistics(block, batches))
             return state.put(block.name, *result) if state else None

@@ -61,7 +61,7 @@ COMMANDS = {
     "chat": Command('talk with a model; """ encloses lines, /new starts again, Ctrl-D leaves', "ChatSettings", _MODEL),
     "serve": Command("answer over HTTP, by OpenAI's protocol", "ServeSettings", _MODEL),
     "speed": Command("time prefill and decoding beside the dense model", "SpeedSettings", _MODEL),
-    "inspect": Command("show a model's zeros, pattern, size and lineage", None, _MODEL),
+    "inspect": Command("show a model's zeros, pattern, size and lineage", "InspectSettings", _MODEL),
 }
 DOMAINS_COMMANDS = {
     "add": Command("gather a domain's statistics into a store", "AddSettings", _STORE | _NAME | _BASE | _DATA, True),

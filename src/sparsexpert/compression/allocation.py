@@ -9,9 +9,8 @@ import torch
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.methods.saliency import allocate_sparsity
 from sparsexpert.methods.width import channel_multiple, channels_kept
-from sparsexpert.models.families import refuse_mixture
 from sparsexpert.models.structure import Matrix, Network
-from sparsexpert.models.width import mlp_channels
+from sparsexpert.models.width import channels_key, mlp_channels
 from sparsexpert.registry import Method, Need
 from sparsexpert.schemes.patterns import SPARSE_FROM, Pattern
 from sparsexpert.schemes.scheme import Scheme
@@ -25,8 +24,18 @@ _VOCABULARY_BITS = 8
 Spent = dict[str, tuple[float, int]]
 
 
+def refuse_obstacle(network: Network) -> None:
+    """Refuse a model that cannot be compressed a block at a time. It needs no weights."""
+    if obstacle := network.spec.obstacle:
+        raise SparsexpertError(
+            f"This {network.model.config.model_type} model cannot be compressed, since {obstacle}; "
+            "`adapt --recipe dense`, `eval` and `generate` take it."
+        )
+
+
 def chosen_matrices(network: Network, options: SparsityOptions) -> list[Matrix]:
     """Return the matrices to prune, or refuse options that do not fit the model. It needs no weights."""
+    refuse_obstacle(network)
     for part in options.only:
         if not any(part in matrix.name for matrix in network.matrices):
             example = network.matrices[-1].name
@@ -34,7 +43,7 @@ def chosen_matrices(network: Network, options: SparsityOptions) -> list[Matrix]:
     chosen = [m for m in network.matrices if not options.only or any(part in m.name for part in options.only)]
     pattern, channels = options.pattern, mlp_channels(network)
     if pattern.width:
-        refuse_mixture(network.model.config, f"--sparsity {pattern}")
+        channels_key(network)
     if pattern.width and (options.only or channels_kept(channels, pattern) >= channels):
         least = f"at least {channel_multiple(channels)} of the {channels:,} must go, so raise it"
         raise SparsexpertError(

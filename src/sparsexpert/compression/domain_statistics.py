@@ -34,7 +34,8 @@ def statistics_bytes(network: Network, method: Method) -> int:
         return channels * (channels + 1) // 2 if full else channels
 
     size, width = network.vocabulary_matrices[0].weight.shape
-    count = (2 * width**2 + size + 1) * (Need.FISHER in method.needs)
+    tables = sum(matrix.weight.shape[1] ** 2 for matrix in network.table_matrices)
+    count = (2 * width**2 + tables + size + 1) * (Need.FISHER in method.needs)
     for block in network.blocks:
         if method.needs & (Need.HESSIAN | Need.HESSIAN_DIAGONAL):
             count += sum(entries(group.channels, Need.HESSIAN in method.needs) for group in block.groups)

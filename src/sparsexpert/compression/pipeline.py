@@ -17,9 +17,11 @@ from sparsexpert.compression.allocation import Allocation, Spent
 from sparsexpert.hardware.memory import releasing_memory
 from sparsexpert.methods.base import InputStatistics, Problem
 from sparsexpert.methods.width import rounding_notes
+from sparsexpert.models.building import working_dtype
 from sparsexpert.models.downstream import downstream_factors
-from sparsexpert.models.structure import Block, Matrix, Network
+from sparsexpert.models.structure import Block, Matrix, Network, by_parameter, joined
 from sparsexpert.models.width import cut_channels, mlp_channels
+from sparsexpert.models.zeros import dense_notes
 from sparsexpert.registry import Method, Need, resolve
 from sparsexpert.schemes.masks import cast_keeping_zeros
 from sparsexpert.schemes.scheme import CompressedWeight, Scheme, StoredMatrix, stored_matrix
@@ -92,9 +94,9 @@ class Compressor:
             self._spent.update({name: (schemes[name].price, len(m.values)) for name, m, _ in results if m})
             solved += results
             for matrix, owner in owners.items():
-                distributed.broadcast(owner, matrix.layer.weight.detach())
+                distributed.broadcast(owner, matrix.weight.T if matrix.is_transposed else matrix.weight)
         packed = {name: matrix for name, matrix, _ in solved if matrix}
-        return self._entry(block.state_dict(), packed, [note for *_, notes in solved for note in notes])
+        return self._entry(block.state_dict(), block.matrices, packed, [note for *_, notes in solved for note in notes])
 
     def _compress_vocabulary(self, matrices: list[Matrix]) -> tuple[Tensors, Any]:
         """Return the entry for what lies outside the blocks. Without statistics, weights are rounded to nearest."""
@@ -109,14 +111,20 @@ class Compressor:
                 found = scheme.project(matrix.weight).pack()
             assert found
             packed[name], self._spent[name] = found, (scheme.price, len(found.values))
-        inside = f"{network.family.blocks}."
-        return self._entry({n: p for n, p in network.model.named_parameters() if not n.startswith(inside)}, packed, [])
+        inside = {name for block in network.blocks for name in block.state_dict()}
+        outside = {name: tensor for name, tensor in network.plain_tensors(()).items() if name not in inside}
+        return self._entry(outside, matrices, packed, [])
 
     def _entry(
-        self, parameters: Mapping[str, Tensor], packed: dict[str, StoredMatrix], notes: list[list[str]]
+        self,
+        parameters: Mapping[str, Tensor],
+        matrices: list[Matrix],
+        packed: dict[str, StoredMatrix],
+        notes: list[list[str]],
     ) -> tuple[Tensors, Any]:
         """Return what the run state keeps of some parameters, of which some are packed."""
-        others = {name: value for name, value in parameters.items() if name.removesuffix(".weight") not in packed}
+        taken = by_parameter(matrix for matrix in matrices if matrix.name in packed)
+        others = {name: value for name, value in parameters.items() if name not in taken}
         tensors, described = flatten(Contents(packed, others))
         spent = {name: self._spent[name] for name in self._spent if name in packed}
         return tensors, {"matrices": described, "notes": notes, "spent": spent}
@@ -137,7 +145,7 @@ class Compressor:
                 state.put(_OUTSIDE, *distributed.broadcast_result(partial(self._compress_vocabulary, vocabulary)))
             self._spent.update(state.value(_OUTSIDE)["spent"])
             for matrix in vocabulary if self.statistics.vocabulary else ():
-                matrix.write(_read(state, _OUTSIDE, vocabulary, f"{matrix.name}.weight"))
+                matrix.write(_unpacked(state, _OUTSIDE, state.value(_OUTSIDE)["matrices"], matrix.name))
 
         vocabulary = [matrix for matrix in network.vocabulary_matrices if matrix.name in schemes]
         resumable_walk(
@@ -164,16 +172,18 @@ class Compressor:
             notes = [cut_channels(network, state.within("cut")), *rounding]
         for note, (first, *others) in places.items():
             notes.append(f"At {first}{f' and {len(others)} more inputs' if others else ''}, {note}.")
-        return notes
+        return notes + dense_notes(network)
+
+
+def _unpacked(state: RunState, entry: str, described: Any, name: str) -> Tensor:
+    return stored_matrix(described[name], state.tensor(entry, f"{name}.values")).unpack()
 
 
 def _read(state: RunState, entry: str, matrices: list[Matrix], name: str) -> Tensor:
     """Return one parameter of an entry, unpacked if it is one of the `matrices` and is packed."""
-    module, described = name.removesuffix(".weight"), state.value(entry)["matrices"]
-    if module not in described:
-        return state.tensor(entry, name)
-    weight = stored_matrix(described[module], state.tensor(entry, f"{module}.values")).unpack()
-    return weight.T.contiguous() if next(m for m in matrices if m.name == module).is_transposed else weight
+    described = state.value(entry)["matrices"]
+    own = [matrix for matrix in matrices if matrix.name in described and matrix.parameter_name == name]
+    return joined(own, partial(_unpacked, state, entry, described)) if own else state.tensor(entry, name)
 
 
 def packed_parts(network: Network, state: RunState, dtype: torch.dtype | None = None) -> Parts:
@@ -181,13 +191,12 @@ def packed_parts(network: Network, state: RunState, dtype: torch.dtype | None = 
 
     The parameters that are not packed are cast to `dtype`, if that is given.
     """
-    names, plain = (
-        [_OUTSIDE] * state.has(_OUTSIDE) + [block.name for block in network.blocks],
-        {name for name, _ in network.model.named_parameters()},
-    )
+    names = [_OUTSIDE] * state.has(_OUTSIDE) + [block.name for block in network.blocks]
+    parameters = network.model.named_parameters()
+    dtypes = {name: working_dtype(network.model, name, like, dtype) for name, like in parameters if dtype}
 
     def read(name: str, key: str) -> Tensor:
-        return state.tensor(name, key).to(dtype if key in plain else None)
+        return state.tensor(name, key).to(dtypes.get(key))
 
     return Parts(
         {key: partial(read, name, key) for name in names for key in state.keys(name)},

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sparsexpert.compression.allocation import Allocation, Spent
 from sparsexpert.methods.rate_distortion import expected_bits
+from sparsexpert.models.building import working_dtype
 from sparsexpert.models.structure import Network
 from sparsexpert.schemes.scheme import Scheme
 from sparsexpert.schemes.tile_kinds import MIXED
@@ -22,6 +23,8 @@ from sparsexpert.storage.run_state import Tensors
 LEAST_BITS, MOST_BITS = 0.5, 7
 #: A stage may miss its plan by this fraction of what the later matrices have, and by this fraction of the whole size.
 _LENT, _TOLERANCE = 0.1, 0.004
+#: The prediction levels off at the widest tiles, so a price is sought only for this fraction of that.
+_REACHABLE = 0.9
 
 
 def _shapes(network: Network) -> dict[str, tuple[int, int]]:
@@ -30,8 +33,11 @@ def _shapes(network: Network) -> dict[str, tuple[int, int]]:
 
 def _fixed_bytes(network: Network, dtype: torch.dtype) -> int:
     """Return the most that a file takes with all its tiles empty, and the other parameters in `dtype`."""
-    shapes, parameters = _shapes(network), network.model.named_parameters()
-    plain = {name: p.to("meta", dtype) for name, p in parameters if name.removesuffix(".weight") not in shapes}
+    shapes, parameters = _shapes(network), dict(network.model.named_parameters())
+    plain = {  # a buffer is saved in the type that it was run in, which may be float32
+        name: like.to("meta", working_dtype(network.model, name, like, dtype if name in parameters else torch.float32))
+        for name, like in network.plain_tensors([*network.vocabulary_matrices, *network.matrices]).items()
+    }
     # The header spells out sizes and offsets, so it is measured with the largest.
     values, described = {}, {}
     for name, (rows, columns) in shapes.items():
@@ -50,6 +56,7 @@ def size_limits(network: Network, dtype: torch.dtype) -> tuple[int, int]:
 
 def _price_for(total: float, predict: Callable[[float], Tensor]) -> float:
     low, high = -90.0, 90.0
+    total = min(total, _REACHABLE * float(predict(2**low).sum()))
     for _ in range(24):
         middle = (low + high) / 2
         low, high = (middle, high) if predict(2**middle).sum() > total else (low, middle)
@@ -105,7 +112,7 @@ class SizeAllocation(Allocation):
         lent, schemes = _LENT * (left - own_bytes), {}
         for name in names:
             fraction, empty = planned[name] / max(own_bytes, 1e-9), least_bytes(*self.shapes[name])
-            limits = own_bytes - lent - _TOLERANCE * self.budget, own_bytes + lent
+            limits = max(own_bytes - lent - _TOLERANCE * self.budget, own_bytes / 2), own_bytes + lent
             least, most = (empty + max(0, int(fraction * limit)) for limit in limits)
             schemes[name] = Scheme(None, MIXED, price, (least, most))
         return schemes

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from sparsexpert.compression.allocation import Allocation
 from sparsexpert.methods.width import channels_kept
-from sparsexpert.models.families import MLP_IN, MLP_OUT
-from sparsexpert.models.structure import Network
+from sparsexpert.models.specs import MLP_IN, MLP_OUT
+from sparsexpert.models.structure import Network, by_parameter
 from sparsexpert.models.width import mlp_channels
 from sparsexpert.schemes.blocks import ALIGNMENT, BlockLayout, block_bytes
 from sparsexpert.schemes.patterns import Pattern
@@ -26,15 +26,25 @@ def _units(network: Network, layout: BlockLayout, narrowing: Pattern | None = No
     """Return the units, as they will be after `narrowing`, and the bytes of the matrices that no type fits."""
     channels = mlp_channels(network)
     kept, units, plain = channels_kept(channels, narrowing) if narrowing else channels, [], 0
-    groups = [("", [matrix]) for matrix in network.vocabulary_matrices if layout.vocabulary]
-    for group in (group for block in network.blocks for group in block.groups):
-        groups += [(group.role, [*group.matrices])] if layout.fused else [(group.role, [m]) for m in group.matrices]
+    # The matrices of one parameter are one tensor of the file.
+    groups = [("", parts) for parts in by_parameter(network.vocabulary_matrices if layout.vocabulary else ()).values()]
+    for block in network.blocks:
+        roles, together = (
+            {m: group.role for group in block.groups for m in group.matrices},
+            by_parameter(block.matrices),
+        )
+        joined = [[*group.matrices] for group in block.groups] if layout.fused else together.values()
+        groups += [(roles[matrices[0]], matrices) for matrices in joined]
+    moved = dict(layout.groups)
     for role, matrices in groups:
-        heights = [len(m.weight) // channels * kept if role == MLP_IN else len(m.weight) for m in matrices]
-        width = kept if role == MLP_OUT else matrices[0].weight.shape[1]
+        heights = [
+            len(m.weight) // channels * kept if narrowing and role == MLP_IN else len(m.weight) for m in matrices
+        ]
+        width = kept if narrowing and role == MLP_OUT else matrices[0].weight.shape[1]
+        padding = ALIGNMENT * (1 + (role == MLP_IN))  # gate and up may be two tensors
         sizes = {
-            kind: sum(block_bytes(kind, rows, width) + ALIGNMENT for rows in heights)
-            for kind in layout.types_for(width)
+            kind: sum(block_bytes(kind, rows, width) + padding for rows in heights)
+            for kind in layout.types_for(moved.get(matrices[0].name, width))
         }
         units += [_Unit([matrix.name for matrix in matrices], sizes)] if sizes else []
         plain += 0 if sizes else sum(layout.itemsize * rows * width + ALIGNMENT for rows in heights)

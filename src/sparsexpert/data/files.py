@@ -8,6 +8,7 @@ from typing import TextIO
 
 from sparsexpert.data.columnar import arrow_file
 from sparsexpert.data.csvfiles import csv_file
+from sparsexpert.data.documents import DOCUMENTS, document
 from sparsexpert.data.jsonfiles import json_file, json_lines
 from sparsexpert.data.notes import Notes
 from sparsexpert.data.rows import Rows, check_text
@@ -31,7 +32,7 @@ _TEXT: dict[str, Callable[[TextIO, str, Collection[str], Notes], Rows]] = {
     **dict.fromkeys((".csv", ".tsv"), csv_file),
     **dict.fromkeys(PLAIN_TEXT, _plain),
 }
-ENDINGS = (*_TEXT, *WORKBOOKS, ".parquet", ".arrow", ".feather")
+ENDINGS = (*_TEXT, *WORKBOOKS, ".parquet", ".arrow", ".feather", *DOCUMENTS)
 
 
 def ending(file: Path) -> str:
@@ -52,6 +53,8 @@ def read_file(file: Path, columns: Collection[str], notes: Notes, sheet: str | N
             opener = gzip.open if file.suffix.lower() == ".gz" else open
             with opener(file, "rt", encoding="utf-8-sig") as stream:  # type: ignore[operator]
                 yield from _TEXT[kind](stream, printable(str(file)), columns, notes)
+        elif kind in DOCUMENTS:
+            yield from document(file, notes)
         else:
             yield from workbook(file, sheet, columns, notes) if kind in WORKBOOKS else arrow_file(file)
     except UnicodeDecodeError:

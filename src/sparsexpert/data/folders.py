@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from sparsexpert.data.documents import DOCUMENTS, INSTALL, can_read_documents
 from sparsexpert.data.files import ENDINGS, PLAIN_TEXT, ending
 from sparsexpert.data.notes import Notes
 from sparsexpert.errors import SparsexpertError
@@ -74,10 +75,12 @@ def files_under(folder: Path, split: str | None, notes: Notes) -> list[Path]:
     readable = kinds.intersection(ENDINGS)
     if kinds and not (readable and readable <= set(PLAIN_TEXT)):
         about |= readmes
-    files = []
+    files, unreadable = [], () if can_read_documents() else DOCUMENTS
     for file in found:
         if file in about:
             notes.count(_SKIPPED, file.name)
+        elif ending(file) in unreadable:
+            notes.count(f"skipped until you run {INSTALL}", ending(file))
         elif ending(file) in ENDINGS:
             files.append(file)
         else:

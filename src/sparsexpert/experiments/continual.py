@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from sparsexpert.calibration.checking import check_network
 from sparsexpert.compression.domain_statistics import gather_domain, prune_from_statistics
 from sparsexpert.compression.pruning import calibrate, prune_network
 from sparsexpert.data.batches import count_tokens
@@ -65,7 +66,12 @@ class Stages:
 
     def dense(self, name: str) -> float:
         """Return the dense model's perplexity on a data set."""
-        return self._state.once(f"dense: {name}", lambda: perplexity(self._load(), self._data[name].test))
+
+        def score() -> float:
+            check_network(network := self._load(), replay=True)
+            return perplexity(network, self._data[name].test)
+
+        return self._state.once(f"dense: {name}", score)
 
     def _scratch(self) -> RunState:
         return RunState.temporary(self._state.folder)

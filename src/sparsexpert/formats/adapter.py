@@ -5,13 +5,12 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from safetensors.torch import load_file
 from torch import Tensor
 
 from sparsexpert.errors import SparsexpertError, as_user_error
 from sparsexpert.models.checkpoint import in_number_order
+from sparsexpert.models.merging import CONFIG, SavedLora
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 #: Where an expert of the dense recipe keeps its adapter.
 SUBFOLDER = "adapter"
 _FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_A(?:\.\w+)?\.weight")
@@ -29,10 +28,9 @@ class SavedAdapter:
 
 def read_adapter(folder: Path, name: str) -> SavedAdapter:
     """Read the adapter in `folder`. `name` is what errors call it."""
-    if not (folder / WEIGHTS).is_file():
-        raise SparsexpertError(f"{name} has no {WEIGHTS}; pickled adapters are not read, so save it again with peft.")
+    saved = SavedLora(folder, name)
     with as_user_error(f"The adapter {name} cannot be read", "fetch or copy it again"):
-        config, tensors = dict(json.loads((folder / CONFIG).read_bytes())), load_file(folder / WEIGHTS)
+        tensors = {key: entry.read() for key, entry in saved.tensors.items()}
         keys = sorted(tensors, key=in_number_order)
         pairs = {
             match[1]: (tensors[key.replace(".lora_A.", ".lora_B.")], tensors[key])
@@ -44,7 +42,7 @@ def read_adapter(folder: Path, name: str) -> SavedAdapter:
     factors = {module: (b, a) for module, (b, a) in pairs.items() if a.any() and b.any()}
     if not factors:
         raise SparsexpertError(f"{name} holds no trained LoRA matrices; give a LoRA adapter that has been trained.")
-    return SavedAdapter(config.get("base_model_name_or_path"), config.get("revision"), factors)
+    return SavedAdapter(saved.base, saved.config.get("revision"), factors)
 
 
 def name_base(folder: Path, base: str | None, revision: str | None) -> None:

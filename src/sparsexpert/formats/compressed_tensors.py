@@ -14,7 +14,7 @@ from sparsexpert.formats.writers import SaveRequest, save_other_files
 from sparsexpert.models.integer_groups import PARTS
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.saving import save_weights
-from sparsexpert.models.structure import Network
+from sparsexpert.models.structure import Network, refuse_mixture
 from sparsexpert.schemes.block_types import BLOCK_TYPES, INTEGER_BITS, INTEGER_GROUPS, integer_groups
 from sparsexpert.schemes.blocks import BlockLayout
 from sparsexpert.storage.packed_file import Parts
@@ -26,7 +26,7 @@ _ENTRY = 112
 
 def integer_layout(source: ModelSource, dtype: torch.dtype, bits: int | None, _: PromptFormat | None) -> BlockLayout:
     """Return the largest groups that divide every width. The embedding and the head stay as they are."""
-    meta = source.meta_model()
+    refuse_mixture(meta := source.meta_model(), _NAME)
     fitting = [size for size in INTEGER_GROUPS if not any(matrix.weight.shape[1] % size for matrix in meta.matrices)]
     if not fitting or meta.matrices[0].is_transposed:
         raise SparsexpertError(f"{_NAME} needs Linear layers whose widths 32 divides; use --format packed.")

@@ -2,12 +2,15 @@
 
 import json
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from safetensors.numpy import load_file, save_file
 
+from sparsexpert.data.batches import Example
 from sparsexpert.data.overlap import SeenData
 from sparsexpert.data.prompts import PromptFormat, choose_format, untrained_format
 from sparsexpert.errors import SparsexpertError, as_user_error, first_line
@@ -21,6 +24,7 @@ FORMAT_VERSION = 1
 #: Marks the folder beside an expert that holds its logs and samples.
 RUN_FILE = "sparsexpert-run.json"
 SEEN_FILE = "seen.safetensors"
+HELD_OUT_FILE = "held-out.safetensors"
 EXPERT_FOLDER = OutputKind(
     MANIFEST,
     "sparsexpert_version",
@@ -31,7 +35,7 @@ EXPERT_FOLDER = OutputKind(
     copied=r"(LICENSE|NOTICE)(\.\w+)?",
 )
 RUN_FOLDER = OutputKind(
-    RUN_FILE, "seconds", r"sparsexpert-run\.json|report\.html|seen\.safetensors", private=True, sidecar=True
+    RUN_FILE, "seconds", r"sparsexpert-run\.json|report\.html|(seen|held-out)\.safetensors", private=True, sidecar=True
 )
 
 
@@ -111,9 +115,30 @@ def write_seen(folder: Path, seen: SeenData) -> None:
     save_file(vars(seen), folder / SEEN_FILE)
 
 
-def checked_source(model: Any, tokenizer: Any = None) -> ModelSource:
+def read_held_out(source: ModelSource) -> dict[str, list[Example]]:
+    """Return held-out windows of each domain that an expert was made for, by name, if they lie beside it."""
+    if source.folder is None or not os.access(file := run_folder(source.folder) / HELD_OUT_FILE, os.R_OK):
+        return {}
+    with as_user_error(f"{file} cannot be read", "restore or remove it"):
+        domains: dict[str, list[Example]] = {}
+        for key, rows in sorted(load_file(file).items()):
+            ids, supervised = torch.from_numpy(rows)
+            domains.setdefault(key.partition(" ")[2], []).append(Example(ids, supervised.bool()))
+        return domains
+
+
+def write_held_out(folder: Path, domains: Mapping[str, Sequence[Example]]) -> None:
+    """Put those windows into a run's folder, each as its tokens above which of them are scored."""
+    named = ((name, example) for name, examples in domains.items() for example in examples)
+    rows = {
+        f"{n:06} {name}": torch.stack([e.ids.int(), e.supervised.int()]).numpy() for n, (name, e) in enumerate(named)
+    }
+    save_file(rows, folder / HELD_OUT_FILE)
+
+
+def checked_source(model: Any, tokenizer: Any = None, revision: str | None = None) -> ModelSource:
     """Return a model to run, or refuse one whose manifest cannot be read."""
-    source = ModelSource(model, tokenizer)
+    source = ModelSource(model, tokenizer, revision)
     read_manifest(source)
     return source
 

@@ -12,13 +12,14 @@ from sparsexpert.data.records import Chat, Message
 from sparsexpert.data.tokens import Encoder
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.formats.embedded_template import embedded_template
-from sparsexpert.formats.gguf import About, check_model, context_length, fixed_bytes, write_gguf
+from sparsexpert.formats.gguf import About, check_model, column_groups, context_length, fixed_bytes, write_gguf
 from sparsexpert.formats.manifest import read_manifest
 from sparsexpert.formats.writers import SaveRequest, save_other_files
 from sparsexpert.models.loading import GGUF_FILE, ModelSource
 from sparsexpert.runtime.generator import stop_tokens
 from sparsexpert.schemes.block_types import GGUF_TYPES
 from sparsexpert.schemes.blocks import BlockLayout
+from sparsexpert.storage.atomic import write_json
 
 Render = Callable[[Sequence[tuple[str, str]]], str]
 _MARK = "\ue000"
@@ -111,7 +112,9 @@ def gguf_layout(source: ModelSource, dtype: torch.dtype, bits: int | None, promp
     check_model(source)
     _modelfile(source, encoder := _encoder(source, prompts))
     fixed = fixed_bytes(source.meta_model(), _about(source, encoder)) + _TRAINED_FORMAT
-    return BlockLayout("gguf", tuple(GGUF_TYPES), fixed, vocabulary=True, fused=False)
+    return BlockLayout(
+        "gguf", tuple(GGUF_TYPES), fixed, vocabulary=True, fused=False, groups=column_groups(source.meta_model())
+    )
 
 
 def write_gguf_folder(request: SaveRequest) -> list[str]:
@@ -119,6 +122,10 @@ def write_gguf_folder(request: SaveRequest) -> list[str]:
     source, encoder = request.source, _encoder(request.source, request.prompt_format)
     (request.folder / "Modelfile").write_text(_modelfile(source, encoder), encoding="utf-8", newline="\n")
     save_other_files(request)
+    if (network := request.network).model.config is not network.config:  # the file has no other tower
+        tied = len(network.vocabulary_matrices) == 1 + len(network.table_matrices)
+        text = json.loads(network.config.to_json_string()) | {"tie_word_embeddings": tied}
+        write_json(request.folder / "config.json", text)
     return write_gguf(
         request.folder / GGUF_FILE, request.network, _about(source, encoder), request.bits, request.packed
     )

@@ -9,12 +9,21 @@ from sparsexpert.errors import SparsexpertError
 _PIECES = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+ENDING|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*ENDING"
+    r"|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_WITH_MARKS = _PIECES.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 #: llama.cpp's names for the ways of splitting text before byte-level merges.
 _SPLITTERS = {
     ("GPT-2",): "gpt-2",
     ("single digits", "GPT-2"): "smollm",
     (_PIECES.replace("DIGITS", r"\p{N}"),): "qwen2",
     (_PIECES.replace("DIGITS", r"\p{N}{1,3}"),): "llama-bpe",
+    (_WITH_MARKS.replace("DIGITS", r"\p{N}"),): "qwen35",
+    (_CASED.replace("ENDING", "").replace("DIGITS", r"\p{N}"),): "tekken",
+    (_CASED.replace("ENDING", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?").replace("DIGITS", r"\p{N}{1,3}"),): "gpt-4o",
 }
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 
@@ -38,6 +47,8 @@ def describe_tokenizer(tokenizer: Any, size: int) -> dict[str, Any]:
     core = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else {"model": {}}
     model = core["model"]
     splitter = _SPLITTERS.get(tuple(_splits(core.get("pre_tokenizer"))))
+    if splitter == "llama-bpe" and not model.get("ignore_merges"):
+        splitter = "dbrx"  # the same pieces, but a piece that is a token is still built by merges
     pieces = model.get("byte_fallback") and "▁" in json.dumps(core["decoder"], ensure_ascii=False)
     if model.get("type") != "BPE" or not (splitter or pieces):
         raise SparsexpertError("llama.cpp does not know how this tokenizer splits text; use --format packed or hf.")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from sparsexpert.data.prompts import PLAIN_TEMPLATE, PromptFormat
-from sparsexpert.models.families import refuse_mixture
+from sparsexpert.errors import SparsexpertError
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.saving import save_config_and_files, save_weights
 from sparsexpert.models.structure import Network
@@ -50,7 +50,9 @@ def write_hf_folder(request: SaveRequest) -> list[str]:
 
 def check_packable(source: ModelSource) -> None:
     """Refuse a model that the packed runtime cannot run."""
-    refuse_mixture(source.config, "--format packed")
+    spec = source.meta_model().spec
+    if obstacle := spec.obstacle or (not spec.plain_embedding and "its embedding does more than look rows up"):
+        raise SparsexpertError(f"{source.name} cannot be packed, since {obstacle}; use `prune`, or --format hf.")
 
 
 def write_packed_folder(request: SaveRequest) -> list[str]:

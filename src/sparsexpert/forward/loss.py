@@ -9,6 +9,8 @@ from torch import Tensor
 
 from sparsexpert.data.batches import IGNORE, Batch
 from sparsexpert.forward.sequence_packing import hidden_states
+from sparsexpert.models.building import output_head
+from sparsexpert.models.specs import Logits
 from sparsexpert.models.structure import Network
 
 #: How many logits exist at once, and how many of them are in float32. On a CPU the latter stay in its cache.
@@ -23,22 +25,23 @@ class TrainedRows:
     rows: Tensor
 
 
-def _log_softmax(logits: Tensor, cap: float | None) -> Tensor:
-    return (torch.tanh(logits / cap) * cap if cap else logits).float().log_softmax(-1)
+def _log_softmax(outputs: Tensor, form: Logits) -> Tensor:
+    logits = outputs[:, : form.size] if form.scale == 1 else outputs[:, : form.size] * form.scale
+    return (torch.tanh(logits / form.cap) * form.cap if form.cap else logits).float().log_softmax(-1)
 
 
-def _chunking(head: Tensor) -> list[int]:
-    return [max(2, size // len(head)) for size in _AT_ONCE.get(head.device.type, _AT_ONCE["other"])]
+def _chunking(form: Logits, device: torch.device) -> list[int]:
+    return [max(2, size // form.size) for size in _AT_ONCE.get(device.type, _AT_ONCE["other"])]
 
 
 def _cross_entropy(
-    logits: Tensor, wanted: Tensor, weights: Tensor | None, cap: float | None, sums: Tensor, entropy: bool, slope: bool
+    logits: Tensor, wanted: Tensor, weights: Tensor | None, form: Logits, sums: Tensor, entropy: bool, slope: bool
 ) -> None:
     """Add the rows' loss and entropy to `sums`. With `slope`, overwrite the logits with the loss's gradient.
 
     `wanted` is (rows, k) tokens. With their probabilities in `weights`, all other tokens count as one more class.
     """
-    log_p = _log_softmax(logits, cap)
+    log_p = _log_softmax(logits, form)
     found = log_p.gather(1, wanted)
     sums[0] -= (found if weights is None else found * weights).sum()
     if not (entropy or slope or weights is not None):
@@ -56,7 +59,8 @@ def _cross_entropy(
         sums[0] -= (wanted_rest * rest.log()).sum()
         p.mul_(1 - wanted_rest / rest).scatter_(1, wanted, found.exp() - weights)
     if slope:
-        logits.copy_(p.mul_(1 - torch.tanh(logits / cap).square()) if cap else p)
+        p = p if form.scale == 1 else p.mul_(form.scale)
+        logits.copy_(p.mul_(1 - torch.tanh(logits * (form.scale / form.cap)).square()) if form.cap else p)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -69,25 +73,28 @@ class _HeadLoss(torch.autograd.Function):
         rows: Tensor | None,
         ids: Tensor | None,
         head: Tensor,
+        bias: Tensor | None,
         targets: Tensor,
         weights: Tensor | None,
-        cap: float | None,
+        form: Logits,
         with_entropy: bool,
     ) -> tuple[Tensor, Tensor]:
         sums = torch.zeros(2, device=hidden.device)
         grad = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
         row_grad = None if rows is None else torch.zeros_like(rows, dtype=torch.float32)
-        step, piece = _chunking(head)
+        step, piece = _chunking(form, head.device)
         buffer = hidden.new_empty(min(step, len(hidden)), len(head))
         for start in range(0, len(hidden), step):
             chunk = hidden[start : start + step]
             logits = torch.mm(chunk, head.T, out=buffer[: len(chunk)])
             if rows is not None:
                 logits[:, ids] = chunk @ rows.to(chunk.dtype).T
+            if bias is not None:
+                logits += bias
             for number, part in enumerate(logits.split(piece)):
                 own = slice(first := start + number * piece, first + len(part))
                 given = targets[own].long(), None if weights is None else weights[own].float()
-                _cross_entropy(part, *given, cap, sums, with_entropy, grad is not None)
+                _cross_entropy(part, *given, form, sums, with_entropy, grad is not None)
             if grad is not None:
                 grad[start : start + step] = logits @ head
                 if rows is not None and row_grad is not None:
@@ -101,15 +108,13 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         grad, row_grad = ctx.saved_tensors
-        return grad * scale, None if row_grad is None else row_grad * scale, *[None] * 6
+        return grad * scale, None if row_grad is None else row_grad * scale, *[None] * 7
 
 
-def _frozen_weight(head: Any) -> Tensor:
-    return getattr(head, "original_module", head).weight.detach()
-
-
-def _cap(network: Network) -> float | None:
-    return getattr(network.model.config, "final_logit_softcapping", None)
+def _frozen_head(network: Network) -> tuple[Tensor, Tensor | None]:
+    head, size = output_head(network.model), network.spec.logits.size
+    head = getattr(head, "original_module", head)
+    return head.weight.detach()[:size], None if head.bias is None else head.bias.detach()[:size]
 
 
 def summed_loss(
@@ -124,18 +129,18 @@ def summed_loss(
         hidden_states(network, batch)[supervised],
         trained.rows if trained else None,
         trained.ids if trained else None,
-        _frozen_weight(network.model.get_output_embeddings()),
+        *_frozen_head(network),
         *(batch.soft or (batch.targets[supervised, None], None)),
-        _cap(network),
+        network.spec.logits,
         entropy,
     )
 
 
 def predictions(network: Network, hidden: Tensor) -> Iterator[Tensor]:
     """Yield the float32 log probabilities of the next token for (positions, width) states, some positions at a time."""
-    head = network.model.get_output_embeddings()
-    step, piece = _chunking(head.weight)
-    return (_log_softmax(logits, _cap(network)) for chunk in hidden.split(step) for logits in head(chunk).split(piece))
+    head, form = output_head(network.model), network.spec.logits
+    step, piece = _chunking(form, hidden.device)
+    return (_log_softmax(logits, form) for chunk in hidden.split(step) for logits in head(chunk).split(piece))
 
 
 def log_probabilities(network: Network, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -150,7 +155,7 @@ def log_probabilities(network: Network, hidden: Tensor, targets: Tensor) -> tupl
 
 def summed_predictions(network: Network, hidden: Tensor) -> Tensor:
     """Return the sum of the next-token distributions of (positions, width) states."""
-    total = torch.zeros(len(network.model.get_output_embeddings().weight), device=hidden.device)
+    total = torch.zeros(len(output_head(network.model).weight), device=hidden.device)
     for log_p in predictions(network, hidden):
-        total += log_p.exp_().sum(0)
+        total[: log_p.shape[1]] += log_p.exp_().sum(0)
     return total

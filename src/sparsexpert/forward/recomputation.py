@@ -11,6 +11,8 @@ from sparsexpert.hardware.devices import free_memory, pass_tokens
 from sparsexpert.models.patching import patched_forwards
 from sparsexpert.models.structure import Network
 
+_UNKNOWN = 4
+
 
 @dataclass(frozen=True)
 class BackwardPlan:
@@ -24,10 +26,12 @@ class BackwardPlan:
 
 def plan_backward(network: Network, longest: int) -> BackwardPlan:
     """Plan passes over examples of up to `longest` tokens within half of the free memory."""
-    block = network.blocks[0]
-    attention = block.config.num_attention_heads * min(longest, 512)
-    channels = attention + sum(sum(matrix.weight.shape) for matrix in block.matrices)
-    per_token = channels * len(network.blocks) * network.dtype.itemsize
+    attention = getattr(network.config, "num_attention_heads", 0) * min(longest, 512) * len(network.blocks)
+    channels = sum(
+        sum(m.weight.shape) * (b.active_fraction if m.is_routed else 1) for b in network.blocks for m in b.matrices
+    )
+    # The plain forward passes of recurrent layers keep several times as much as attention does.
+    per_token = round((attention + channels) * network.dtype.itemsize * (1 if network.family.packs else _UNKNOWN)) or 1
     fitting = free_memory(network.device) // 2 // per_token
     if fitting < longest or network.offloader:
         return BackwardPlan(longest, recompute=True)

@@ -1,7 +1,10 @@
-"""Sequence packing: running examples as one row, with attention that never crosses between them."""
+"""Sequence packing: running examples as one row, with attention that never crosses between them.
+
+A family that is not known to allow that gives each example a row of its own; see `padding`.
+"""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache
 from itertools import groupby
 from typing import Any
@@ -13,6 +16,7 @@ from transformers import AttentionInterface
 from sparsexpert.compat import attention_implementation
 from sparsexpert.data.batches import Batch, positions_of
 from sparsexpert.forward.norms import fused_norms
+from sparsexpert.forward.padding import padded_hidden_states
 from sparsexpert.models.patching import patched_forwards
 from sparsexpert.models.structure import Network
 
@@ -93,9 +97,12 @@ AttentionInterface.register(_NAME, _packed_attention)
 def sequence_packing(network: Network, training: bool = False) -> Iterator[None]:
     """Switch the network to sequence packing, which `hidden_states` needs, and restore it afterwards."""
     was_training, mixtures = network.model.training, {b.mixture.module: b.mixture for b in network.blocks if b.mixture}
-    network.model.train(training)
+    packs = network.family.packs
+    # In training mode, some models call fused kernels on their weights, and so pass by the adapters.
+    network.model.train(training and packs)
+    attention = attention_implementation(network.config, _NAME) if packs else nullcontext()
     try:
-        with attention_implementation(network.config, _NAME), fused_norms(network), patched_forwards(mixtures):
+        with attention, fused_norms(network), patched_forwards(mixtures):
             yield
     finally:
         network.model.train(was_training)
@@ -103,6 +110,8 @@ def sequence_packing(network: Network, training: bool = False) -> Iterator[None]
 
 def hidden_states(network: Network, batch: Batch) -> Tensor:
     """Return the (tokens, width) input of the output head. Call it inside `sequence_packing`."""
+    if not network.family.packs:
+        return padded_hidden_states(network, batch)
     shapes = tuple(zip(batch.lengths, batch.branches, strict=True))
     output = network.body(
         input_ids=batch.ids[None], position_ids=batch.positions[None], use_cache=False, example_shapes=shapes

@@ -1,11 +1,10 @@
 """Finding each parameter of a model among stored tensors, without reading any before it is wanted."""
 
 import json
-import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,8 +13,9 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from sparsexpert.compat import checkpoint_names
+from sparsexpert.compat import Conversion, from_checkpoint
 from sparsexpert.errors import SparsexpertError, as_user_error
+from sparsexpert.models.building import saved_buffers
 from sparsexpert.storage.tensor_files import DTYPES
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -31,10 +31,12 @@ class Stored:
     dtype: torch.dtype
     #: Returns a tensor that the caller may change.
     read: Callable[[], Tensor]
-    #: Its names in the files. Several split it evenly, as routed experts' matrices do.
+    #: The tensors of the files that it comes from.
     names: tuple[str, ...] = ()
     #: How it is quantised, if it is.
     kind: str | None = None
+    #: It is not just those under another name: they were joined, split or transposed.
+    converted: bool = False
 
 
 def shard_files(folder: Path, model: str) -> list[Path]:
@@ -89,46 +91,52 @@ def short_name(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
-def _file_names(meta: Any, name: str, like: Tensor) -> tuple[str, ...]:
-    """Return what transformers would call a parameter in a file."""
-    return tuple(sorted(checkpoint_names(meta, name, like), key=in_number_order))
+def _converted(convert: Conversion, stored: Mapping[str, Stored], name: str) -> Tensor:
+    return convert(lambda key: stored[key].read())[name].contiguous()
 
 
-def _joined(parts: Sequence[Stored], shape: tuple[int, ...]) -> Tensor:
-    return torch.cat([part.read() for part in parts]).view(shape)
+def _by_model_name(meta: Any, stored: Mapping[str, Stored], model: str) -> dict[str, Stored]:
+    """Return a checkpoint's tensors as transformers would load them. Those that are from no file have their names."""
+    found = {name: entry for name, entry in stored.items() if not entry.names}
+    for name, keys, convert in from_checkpoint(meta, stored.keys() - found.keys()):
+        if convert is None:
+            found[name] = stored[keys[0]]
+            continue
+        with as_user_error(f"The tensors of {model} for {name} do not fit together", "use a whole checkpoint"):
+            shapes = convert(lambda key: torch.empty(stored[key].shape, dtype=stored[key].dtype, device="meta"))
+        for part, like in shapes.items():
+            read, names = partial(_converted, convert, stored, part), tuple(keys)
+            found[part] = Stored(tuple(like.shape), like.dtype, read, names, stored[keys[0]].kind, converted=True)
+    return found
 
 
-def match(meta: Any, stored: Mapping[str, Stored], model: str) -> dict[str, Stored]:
-    """Return an entry for each name of a parameter. Tied parameters share one, unless they were stored apart."""
-    by_name = {short_name(name): entry for name, entry in stored.items()}
+def match(
+    meta: Any, stored: Mapping[str, Stored], model: str, change: Callable[[dict[str, Stored]], None] | None = None
+) -> dict[str, Stored]:
+    """Return an entry for each name of a parameter, and for the buffers that were saved.
 
-    def find(name: str, like: Tensor) -> Stored | None:
-        shape, entry = tuple(like.shape), by_name.get(short_name(name))
-        if entry is None:
-            parts = [by_name.get(short_name(key)) for key in _file_names(meta, name, like)]
-            if not all(parts):
-                return None
-            found = list(filter(None, parts))
-            entry = found[0]
-            if found[1:] and {part.shape for part in found} == {(math.prod(shape[:-1]) // len(found), shape[-1])}:
-                entry = Stored(
-                    shape, entry.dtype, partial(_joined, found, shape), tuple(part.names[0] for part in found)
-                )
-        return entry if entry.names else replace(entry, names=_file_names(meta, name, like))
-
+    Tied parameters share one, unless they were stored apart. `change` may replace entries before they are checked.
+    """
+    found = _by_model_name(meta, stored, model)
+    taken = {name for entry in found.values() for name in entry.names}
+    unmatched = {short_name(name): entry for name, entry in stored.items() if name not in taken}
+    found = {name: entry for name in meta.state_dict() if (entry := found.get(name) or unmatched.get(short_name(name)))}
+    if change:
+        change(found)
     tied: dict[Tensor, list[str]] = defaultdict(list)
     for name, like in meta.named_parameters(remove_duplicate=False):
         tied[like].append(name)
-    matched: dict[str, Stored] = {}
-    missing, misshapen = [], []
+    buffers = {name: like for name, like in saved_buffers(meta).items() if name in found}
+    matched, missing = {name: found[name] for name in buffers}, []
+    misshapen = [name for name, like in buffers.items() if found[name].shape != like.shape]
     for like, names in tied.items():
-        entries = {name: entry for name in names if (entry := find(name, like))}
+        entries = {name: found[name] for name in names if name in found}
         misshapen += [name for name, entry in entries.items() if entry.shape != like.shape]
         if not entries:
             missing.append(names[0])
             continue
         first, *others = entries.values()
-        apart = any(not torch.equal(first.read(), other.read()) for other in others)
+        apart = any(other is not first and not torch.equal(first.read(), other.read()) for other in others)
         matched |= {name: entries.get(name, first) if apart else first for name in names}
     if missing:
         raise SparsexpertError(f"{model} lacks the tensors {', '.join(missing[:8])}; use a whole checkpoint.")

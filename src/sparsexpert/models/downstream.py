@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from sparsexpert.models.families import ATTENTION_IN, ATTENTION_OUT
+from sparsexpert.models.families import family_of
+from sparsexpert.models.specs import ATTENTION_IN, ATTENTION_OUT
 from sparsexpert.models.structure import Block, Matrix
 
 
@@ -15,10 +16,10 @@ def _attention_factors(block: Block, inputs: Sequence[Tensor], out: Tensor) -> l
     q and k follow the authors' released code: the partner's norm over one head's rows for each input column (k's group
     for q; the group's q heads for k).
     """
-    heads = block.config.num_attention_heads
+    heads, interleaved = block.config.num_attention_heads, family_of(block.config).fused_qkv == "interleaved"
     size = out.shape[1] // heads
     groups = (sum(map(len, inputs)) // size - heads) // 2
-    if block.spec.interleaved_heads:
+    if interleaved:
         q, k, _ = inputs[0].unflatten(0, (heads, 3, size)).unbind(1)
     else:
         q, k, _ = inputs if inputs[1:] else inputs[0].split([heads * size, groups * size, groups * size])
@@ -31,7 +32,7 @@ def _attention_factors(block: Block, inputs: Sequence[Tensor], out: Tensor) -> l
         by_group(q).repeat_interleave(size, 0),
         out.square().sum(0).view(groups, -1, size).sum(1).view(-1, 1).expand(-1, q.shape[-1]),
     ]
-    if block.spec.interleaved_heads:
+    if interleaved:
         return [torch.stack([part.unflatten(0, (heads, size)) for part in factors], 1).flatten(0, 2)]
     return factors if inputs[1:] else [torch.cat(factors)]
 
@@ -46,9 +47,12 @@ def downstream_factors(block: Block, weights: Mapping[Matrix, Tensor]) -> dict[M
         channels, inputs = weights[last.matrices[0]].square().sum(0)[:, None], [weights[m] for m in first.matrices]
         branches = sum(map(len, inputs)) // len(channels)
         entering.append(torch.stack([weight.square().sum(0) for weight in inputs]).sum(0)[:, None] / branches)
+        if first.is_routed and block.mixture and block.mixture.interleaved:
+            channels = channels.repeat_interleave(branches, 0)
         factors |= {matrix: channels.repeat(len(weights[matrix]) // len(channels), 1) for matrix in first.matrices}
     for first, last in zip(block.with_role(ATTENTION_IN), block.with_role(ATTENTION_OUT), strict=True):
         found = _attention_factors(block, [weights[matrix] for matrix in first.matrices], weights[last.matrices[0]])
         factors |= zip(first.matrices, found, strict=True)
-        factors |= {last.matrices[0]: torch.stack(entering).mean(0)} if entering else {}
+        fitting = [norms for norms in entering if len(norms) == len(last.matrices[0].weight)]
+        factors |= {last.matrices[0]: torch.stack(fitting).mean(0)} if fitting else {}
     return factors

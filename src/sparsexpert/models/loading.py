@@ -1,91 +1,37 @@
 """Finding a model, checking it before any work, and loading fresh copies of it."""
 
-import copy
 import hashlib
 import json
 import os
-import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property, reduce
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial, reduce
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download, try_to_load_from_cache
 from huggingface_hub.repocard import metadata_load
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
-from transformers.utils import logging
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from yaml import YAMLError
 
 from sparsexpert.errors import SparsexpertError, as_user_error
+from sparsexpert.models.building import architecture, auto_class, meta_model, positions
 from sparsexpert.models.checkpoint import INDEX, SINGLE, Stored, in_files, in_memory, match, shard_files, short_name
-from sparsexpert.models.families import family_of
-from sparsexpert.models.integer_groups import dequantising, is_integer_groups
+from sparsexpert.models.dequantising import reader_for
+from sparsexpert.models.integer_groups import is_integer_groups
+from sparsexpert.models.locating import fetch, locate, on_hub, quiet_transformers
+from sparsexpert.models.merging import CONFIG as ADAPTER_CONFIG
+from sparsexpert.models.merging import WEIGHTS as ADAPTER_WEIGHTS
+from sparsexpert.models.merging import SavedLora
 from sparsexpert.models.offloading import Offloader
 from sparsexpert.models.packed_loading import assemble, unpacking
-from sparsexpert.models.structure import Network
-from sparsexpert.registry import PACKED_METHOD
+from sparsexpert.models.structure import Network, embedding_and_head
 from sparsexpert.storage.packed_file import FILE as PACKED_FILE
 from sparsexpert.storage.packed_file import read_packed
 from sparsexpert.storage.tensor_files import as_bytes
 
-#: These are copied to an expert byte for byte.
-TOKENIZER_FILES = (
-    "tokenizer*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.*",
-    "merges.txt",
-    "tekken.json",
-    "chat_template.*",
-    "additional_chat_templates/*",
-)
-OTHER_FILES = ("*processor_config.json", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
 GGUF_FILE = "model.gguf"
 _OWN_FILES = {"packed": PACKED_FILE, "gguf": GGUF_FILE}
-_SMALL_FILES = [*TOKENIZER_FILES, *OTHER_FILES, "*config.json", "*.py", "README.md", "sparsexpert.json"]
-#: Entries of a config that change nothing in what the weights compute.
-_INCIDENTAL = re.compile(
-    r"_.*|.*(_token_ids?|dtype|dropout|pdrop)|transformers_version|architectures|auto_map|use_cache|output_.*|return_dict"
-)
-
-
-@contextmanager
-def quiet_transformers() -> Iterator[None]:
-    """Hold back transformers' bars and advice, which are not about anything the user did."""
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if bars:
-            logging.enable_progress_bar()
-
-
-def locate(name: str, revision: str | None, files: Sequence[str] = _SMALL_FILES) -> tuple[Path, str | None]:
-    """Return a model's folder and its Hub revision. Of a Hub model, only `files` are fetched here."""
-    path = Path(name).expanduser()
-    if not name.isprintable():
-        raise SparsexpertError(f"The model's name {name!a} is not printable UTF-8; rename its folder.")
-    if os.path.isdir(path):  # noqa: PTH112 (it answers, however long the name)
-        return path, None
-    if os.path.lexists(path) or name.count("/") > 1 or name.startswith((".", "/", "~")):
-        raise SparsexpertError(f"The model {name} is not a folder; give a save_pretrained folder or a Hub id.")
-    with as_user_error(
-        f"The model {name} is neither a folder nor reachable on the Hub", "check the name and your login"
-    ):
-        try:
-            with quiet_transformers():
-                folder = Path(snapshot_download(name, revision=revision, allow_patterns=list(files)))
-        except FileNotFoundError:  # offline; transformers caches a model without its card or licence
-            if not isinstance(cached := try_to_load_from_cache(name, "config.json", revision=revision), str):
-                raise
-            folder = Path(cached).parent
-        return folder, folder.name
 
 
 def token_ids(*settings: Any) -> list[int]:
@@ -102,55 +48,91 @@ def weights_digest(tensors: Iterable[torch.Tensor]) -> str:
     return digest.hexdigest()[:32]
 
 
+def _has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+
+
+def _read_config(folder: Path, model: Any) -> Any:
+    if not (folder / "config.json").is_file():
+        if any(folder.glob("*.gguf")):
+            raise SparsexpertError(
+                f"{model} holds GGUF with no config.json beside it; give the model that it was made from."
+            )
+        raise SparsexpertError(f"{model} has no config.json; give a whole model, or a peft adapter for one.")
+    with as_user_error(f"The config of {model} cannot be read", "use a supported model"), quiet_transformers():
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
 class ModelSource:
-    """A Hub id, a folder or a live model. Whatever it is, it is never changed: `load` gives a copy."""
+    """A Hub id, a folder or a live model. Whatever it is, it is never changed: `load` gives a copy.
+
+    For a peft adapter, `folder` is that of its base model.
+    """
 
     def __init__(self, model: Any, tokenizer: Any = None, revision: str | None = None) -> None:
         self._live = None if isinstance(model, str | os.PathLike) else model
-        self.has_own_tokenizer = tokenizer is None
         self.folder: Path | None = None
         self.revision: str | None = None
+        self.adapter: SavedLora | None = None
+        #: The Hub id and revision of the weights in `folder`.
+        self._hub: tuple[str, str] | None = None
         if self._live is None:
             self.folder, self.revision = locate(str(model), revision)
             self.name = str(model) if self.revision else self.folder.resolve().name
-            if any(self.folder.glob("*.gguf")) and not (self.folder / "config.json").is_file():
-                raise SparsexpertError(
-                    f"{model} holds GGUF with no config.json beside it; give the model that it was made from."
-                )
-            if not (self.folder / "config.json").is_file():
-                raise SparsexpertError(f"{model} has no config.json; give a whole model (merge an adapter first).")
-            with as_user_error(f"The config of {model} cannot be read", "use a supported model"), quiet_transformers():
-                self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
-        elif not hasattr(model, "config") or hasattr(model, "peft_config") or tokenizer is None:
-            raise SparsexpertError("A live model must be a transformers model without adapters, with tokenizer=.")
+            self._hub = (self.name, self.revision) if self.revision else None
+            if (self.folder / ADAPTER_CONFIG).is_file() and not (self.folder / "config.json").is_file():
+                self._turn_to_base(self.folder)
+            self.config = _read_config(self.folder, self.adapter.base if self.adapter else model)
+        elif not hasattr(model, "config") or hasattr(model, "peft_config") or tokenizer is None or revision:
+            raise SparsexpertError(
+                "A live model must be a transformers model without adapters, with tokenizer= and no revision."
+            )
         else:
             self.config, self.name = model.config, Path(model.config.name_or_path).name or "model in memory"
         quantization = getattr(self.config, "quantization_config", None)
-        saved = quantization if self.folder and isinstance(quantization, dict) else {}
-        self._has_groups = is_integer_groups(saved)
-        if self._has_groups or saved.get("quant_method") == PACKED_METHOD:
-            del self.config.quantization_config  # the weights are dequantised as they are read
-        elif quantization:
-            raise SparsexpertError(
-                "This checkpoint is quantised; give the model's 16- or 32-bit weights, or our folder."
-            )
-        family_of(self.config)
-        self.tokenizer = self._read_tokenizer() if tokenizer is None else tokenizer
-        self.positions: int = self.config.get_text_config().max_position_embeddings
+        self._reader = reader_for(quantization if self.folder else bool(quantization))
+        self._has_groups = is_integer_groups(quantization or {})
+        for part in (self.config, self.config.get_text_config()) if quantization else ():
+            vars(part).pop("quantization_config", None)  # the weights are dequantised as they are read
+        auto_class(self.config)
+        if self.adapter and (rows := self.adapter.vocabulary(embedding_and_head(self._built().model)[0].name)):
+            self.config.get_text_config().vocab_size = rows
+        home = self.adapter.folder if self.adapter and _has_tokenizer(self.adapter.folder) else self.folder
+        self.has_own_tokenizer = tokenizer is None and home == self.folder
+        self.tokenizer = self._read_tokenizer(home) if tokenizer is None else tokenizer
+        self.positions = positions(self.config)
 
-    def _read_tokenizer(self) -> Any:
-        assert self.folder is not None
-        if not any((self.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    def _turn_to_base(self, folder: Path) -> None:
+        self._fetch([ADAPTER_WEIGHTS], ADAPTER_WEIGHTS)
+        self.adapter = adapter = SavedLora(folder, self.name)
+        hint = f"Set base_model_name_or_path in its {ADAPTER_CONFIG} to a Hub id or a folder."
+        if not adapter.base or not isinstance(adapter.base, str):
+            raise SparsexpertError(f"The adapter {self.name} names no base model. {hint}")
+        try:
+            self.folder, revision = locate(
+                adapter.base, adapter.config.get("revision") if on_hub(adapter.base) else None
+            )
+        except SparsexpertError as error:
+            raise SparsexpertError(f"The adapter {self.name} needs its base model. {error} {hint}") from None
+        self._hub = (adapter.base, revision) if revision else None
+
+    def _read_tokenizer(self, folder: Path | None) -> Any:
+        if folder is None or not _has_tokenizer(folder):
             raise SparsexpertError(f"{self.name} has no tokenizer files; save the tokenizer into its folder.")
         with as_user_error(f"The tokenizer of {self.name} cannot be read", "restore its files"), quiet_transformers():
-            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+    @property
+    def folders(self) -> list[Path]:
+        """The folders that the model is read from."""
+        return [*filter(None, [self.adapter.folder if self.adapter else None, self.folder])]
 
     @property
     def location(self) -> str | None:
         """The Hub id or absolute path at which to find the model again."""
         if self.folder is None:
             return None
-        return self.name if self.revision else str(self.folder.resolve())
+        return self.name if self.revision else str(self.folders[0].resolve())
 
     @property
     def config_dtype(self) -> torch.dtype:
@@ -160,17 +142,21 @@ class ModelSource:
     @property
     def stored_dtype(self) -> torch.dtype:
         """The narrowest type that holds every stored parameter exactly."""
-        return reduce(torch.promote_types, (entry.dtype for entry in self.stored.values()))
+        return self._widest(0)
+
+    def _widest(self, dimensions: int) -> torch.dtype:
+        names = (name for name, like in self.meta_model().model.named_parameters() if like.ndim >= dimensions)
+        dtypes = (self.stored[name].dtype for name in names)
+        return reduce(torch.promote_types, (dtype for dtype in dtypes if dtype.is_floating_point))
 
     def plain_dtype(self, dtype: torch.dtype, named: bool, fetch: bool = True) -> torch.dtype:
-        """Return the narrower of `dtype` and the stored type, or `dtype` itself if the user `named` it."""
-        stored = self.stored_dtype if fetch else self.config_dtype
+        """Return the narrower of `dtype` and the matrices' type, or `dtype` itself if the user `named` it."""
+        stored = self._widest(2) if fetch else self.config_dtype
         return dtype if named or dtype.itemsize <= stored.itemsize else stored
 
     def architecture(self) -> dict[str, Any]:
         """Return the entries of the config that decide what the weights compute."""
-        entries = json.loads(self.config.get_text_config().to_json_string(use_diff=False))
-        return {name: value for name, value in entries.items() if not _INCIDENTAL.fullmatch(name)}
+        return architecture(self.config)
 
     def read_json(self, name: str) -> dict[str, Any]:
         """Return a JSON file from beside the weights, or nothing if there is none."""
@@ -193,14 +179,13 @@ class ModelSource:
             return self._live.generation_config.to_diff_dict()
         return self.read_json("generation_config.json")
 
+    def _built(self) -> Network:
+        with as_user_error(f"The config of {self.name} describes no model", "restore it"), quiet_transformers():
+            return Network(meta_model(self.config))
+
     @cached_property
     def _meta_model(self) -> Network:
-        with (
-            torch.device("meta"),
-            as_user_error(f"The config of {self.name} describes no model", "restore it"),
-            quiet_transformers(),
-        ):
-            return Network(AutoModelForCausalLM.from_config(copy.deepcopy(self.config)))
+        return self._built()
 
     def meta_model(self) -> Network:
         """Return the model's structure, with no weights in it."""
@@ -222,17 +207,13 @@ class ModelSource:
 
     @property
     def is_packed(self) -> bool:
-        """Whether the weights are in the packed format."""
-        return self.format == "packed"
+        """Whether the weights can be run as they are packed."""
+        return self.format == "packed" and not self.adapter
 
     def _fetch(self, files: Sequence[str | Path], pattern: str) -> None:
         assert self.folder is not None
-        if self.revision and not all((self.folder / file).exists() for file in files):
-            with (
-                as_user_error(f"The weights of {self.name} cannot be fetched", "check the connection and the disk"),
-                quiet_transformers(),
-            ):
-                snapshot_download(self.name, revision=self.revision, allow_patterns=[pattern])
+        if self._hub and not all((self.folder / file).exists() for file in files):
+            fetch(*self._hub, pattern)
 
     def assembled(self, dtype: torch.dtype, install: Callable[..., None]) -> Any:
         """Return the model of a packed folder."""
@@ -260,14 +241,14 @@ class ModelSource:
     def _tensors(self) -> dict[str, Stored]:
         if self._live is not None:
             return in_memory(dict(self._live.named_parameters()))
-        if self.folder and self.is_packed:
+        if self.folder and self.format == "packed":
             return unpacking(self.meta_model(), read_packed(self.folder), self.config_dtype)
         if self.format == "gguf":
             from sparsexpert.models.gguf_tensors import in_gguf  # gguf is slow to import
 
             return in_gguf(self.weight_files()[0], self.meta_model(), self.config_dtype)
         found = in_files(self.weight_files(), self.name)
-        return dequantising(found, self.config_dtype, self.name) if self._has_groups else found
+        return self._reader(found, self.config_dtype, self.name) if self._reader else found
 
     @cached_property
     def stored(self) -> dict[str, Stored]:
@@ -275,7 +256,7 @@ class ModelSource:
         model, tensors = self.meta_model().model, self._tensors
         if len(self.tokenizer) > model.get_input_embeddings().num_embeddings + 64:
             raise SparsexpertError(f"The tokenizer of {self.name} has more tokens than the model; use the model's own.")
-        return match(model, tensors, self.name)
+        return match(model, tensors, self.name, partial(self.adapter.merge_into, model) if self.adapter else None)
 
     def extra_tensors(self) -> dict[str, Stored]:
         """Return the checkpoint's tensors that are no parameter of the model, such as buffers and further heads."""
@@ -292,7 +273,8 @@ class ModelSource:
         if self.folder is None:
             return self.fingerprint()
         total = 0
-        for file in (self.folder / "config.json", *self.weight_files()):
+        adapter = [self.adapter.folder / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)] if self.adapter else []
+        for file in (self.folder / "config.json", *self.weight_files(), *adapter):
             with (
                 as_user_error(f"{file.name} of {self.name} cannot be read", "fetch or copy it again"),
                 file.open("rb") as f,

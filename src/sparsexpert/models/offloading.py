@@ -1,6 +1,5 @@
 """Building a model from stored parameters: whole, or with each block in memory only while it is in use."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,19 +7,17 @@ from functools import partial
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 
 from sparsexpert.errors import NotFiniteError
+from sparsexpert.models.building import blocks_name, empty_model, saved_buffers, working_dtype
 from sparsexpert.models.checkpoint import Stored
-from sparsexpert.models.families import family_of
 from sparsexpert.schemes.masks import cast_keeping_zeros
 
 
 def _absent(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
     """Return a tensor that has a shape but takes no memory. It cannot be written, and reads as NaN."""
-    return torch.full((), torch.nan, device=device, dtype=dtype).expand(shape)
+    return torch.full((), torch.nan if dtype.is_floating_point else 0, device=device, dtype=dtype).expand(shape)
 
 
 class Offloader:
@@ -30,14 +27,19 @@ class Offloader:
         self._stored, self._device, self._dtype = dict(stored), device, dtype
         self._held: set[int] = set()
         self._checked: set[str] = set()
-        with init_empty_weights():
-            model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype)
-        made = {entry: nn.Parameter(_absent(entry.shape, device, dtype), False) for entry in stored.values()}
+        model = empty_model(config, dtype)
+        buffers, self._dtypes = saved_buffers(model), dict[str, torch.dtype]()
+        made: dict[Stored, Tensor] = {}
         for name, entry in stored.items():
             owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, made[entry])
-        self.config, self._model = model.config, model.to(device).eval()
-        path = family_of(config).blocks
+            like = getattr(module := model.get_submodule(owner), attribute)
+            own = self._dtypes[name] = working_dtype(model, name, like, like.dtype if name in buffers else dtype)
+            if entry not in made:
+                made[entry] = (
+                    entry.read().to(own) if name in buffers else nn.Parameter(_absent(entry.shape, device, own), False)
+                )
+            setattr(module, attribute, made[entry])
+        self.config, self._model, path = model.config, model.to(device).eval(), blocks_name(model)
         self._blocks = [
             dict(block.named_parameters(f"{path}.{index}")) for index, block in enumerate(model.get_submodule(path))
         ]
@@ -57,8 +59,8 @@ class Offloader:
 
     def read(self, name: str) -> Tensor:
         """Read a parameter in the working type, and refuse one that is not finite."""
-        tensor = self._stored[name].read().to(self._device)
-        tensor = cast_keeping_zeros(tensor, self._dtype) if name in self._offloaded else tensor.to(self._dtype)
+        tensor, dtype = self._stored[name].read().to(self._device), self._dtypes[name]
+        tensor = cast_keeping_zeros(tensor, dtype) if name in self._offloaded else tensor.to(dtype)
         if name not in self._checked and not torch.stack(tensor.aminmax()).isfinite().all():
             raise NotFiniteError(f"{name} holds weights that are not finite; use a sound model, or a wider --dtype.")
         self._checked.add(name)
@@ -86,7 +88,7 @@ class Offloader:
         finally:
             self._held.remove(index)
             for parameter in self._blocks[index].values():
-                parameter.data = _absent(tuple(parameter.shape), self._device, self._dtype)
+                parameter.data = _absent(tuple(parameter.shape), self._device, parameter.dtype)
 
     def redirect(self, index: int, read: Callable[[str], Tensor]) -> None:
         """From now on, get a block's parameters from `read`, by name."""
@@ -98,5 +100,5 @@ class Offloader:
         now = {name: parameter for block in self._blocks for name, parameter in block.items()}
         changed = {self._stored[name]: replace(self._stored[name], shape=tuple(now[name].shape)) for name in now}
         changed |= {self._stored[n]: replace(self._stored[n], read=p.detach) for n, p in self._resident.items()}
-        stored = {name: changed[entry] for name, entry in self._stored.items()}
+        stored = {name: changed.get(entry, entry) for name, entry in self._stored.items()}
         return Offloader(self.config, stored, self._device, self._dtype).take(offload=True)

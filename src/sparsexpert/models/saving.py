@@ -1,6 +1,8 @@
 """Saving a model as its base model plus our change: the same config, tensor names, types and other files."""
 
+import itertools
 import json
+import re
 import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack
@@ -11,14 +13,19 @@ import torch
 from torch import Tensor
 from transformers.dynamic_module_utils import get_relative_import_files
 
+from sparsexpert.compat import to_checkpoint
 from sparsexpert.errors import NotFiniteError, as_user_error
+from sparsexpert.models.building import saved_buffers, working_dtype
 from sparsexpert.models.checkpoint import INDEX, SINGLE, Stored
-from sparsexpert.models.loading import OTHER_FILES, TOKENIZER_FILES, ModelSource, token_ids
+from sparsexpert.models.loading import ModelSource, token_ids
+from sparsexpert.models.locating import OTHER_FILES, TOKENIZER_FILES
 from sparsexpert.models.structure import Network
+from sparsexpert.models.width import CHANNEL_KEYS
 from sparsexpert.schemes.masks import cast_keeping_zeros
 from sparsexpert.storage.tensor_files import tensor_file
 
 SHARD_BYTES = 5 * 10**9
+_LAYER = re.compile(r"(\.\d+)\..*")
 #: By a weight's name: a function that returns the tensors to save in its place.
 Quantised = Mapping[str, Callable[[], dict[str, Tensor]]]
 
@@ -37,19 +44,35 @@ def _cast(name: str, tensor: Tensor, original: Stored, dtype: torch.dtype, in_bl
     return saved
 
 
+def _tensors(network: Network, meta: bool) -> Iterator[tuple[str, Tensor]]:
+    buffers = saved_buffers(network.model).items()
+    if meta:
+        return ((name, tensor.to("meta")) for name, tensor in (*network.model.named_parameters(), *buffers))
+    return itertools.chain(network.each_parameter(), buffers)
+
+
 def _checkpoint_tensors(
     network: Network, source: ModelSource, dtype: torch.dtype | None, quantised: Quantised, meta: bool
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield the tensors to save, under their names in the base model's files. With `meta`, only shapes and types."""
-    shapes = ((name, parameter.to("meta")) for name, parameter in network.model.named_parameters())
-    for name, tensor in shapes if meta else network.each_parameter():
-        original, names = source.stored[name], source.stored[name].names
-        if name in quantised:
-            for part, value in quantised[name]().items():
-                yield names[0].removesuffix("weight") + part, value.to("meta") if meta else value
-            continue
-        tensor = _cast(name, tensor, original, dtype or original.dtype, name.startswith(f"{network.family.blocks}."))
-        yield from zip(names, tensor.flatten(0, -2).chunk(len(names)) if names[1:] else [tensor], strict=True)
+    model = network.model
+    for _, layer in itertools.groupby(_tensors(network, meta), lambda item: _LAYER.sub(r"\1", item[0])):
+        waiting = {}  # a file may join the tensors of a layer
+        for name, tensor in layer:
+            if not (original := source.stored.get(name)):
+                continue
+            renamed = None if original.converted else next(iter(original.names), None)
+            if name in quantised:
+                stem = (renamed or next(iter(to_checkpoint(model, {name: tensor})))).removesuffix("weight")
+                yield from ((stem + part, v.to("meta") if meta else v) for part, v in quantised[name]().items())
+                continue
+            own = working_dtype(model, name, tensor, dtype) if dtype else original.dtype
+            tensor = _cast(name, tensor, original, own, name.startswith(f"{network.blocks_name}."))
+            if renamed:
+                yield renamed, tensor
+            else:
+                waiting[name] = tensor
+        yield from to_checkpoint(model, waiting).items() if waiting else ()
     for name, extra in () if quantised else source.extra_tensors().items():
         yield name, torch.empty(extra.shape, dtype=extra.dtype, device="meta") if meta else extra.read()
 
@@ -103,9 +126,11 @@ def _config(network: Network, source: ModelSource, dtype: torch.dtype | None, ha
     if source.folder is None or source.read_json("sparsexpert.json").get("sparsexpert_version") == "0.1.0":
         text |= _transformers_4_rope(text) | text  # transformers 5 wrote this config, and not the publisher
         config["architectures"] = [type(network.model).__name__]
-    channels = network.family.channels
-    if getattr(network.config, channels) != getattr(source.config.get_text_config(), channels):
-        text[channels] = getattr(network.config, channels)
+    for name in CHANNEL_KEYS:
+        if (channels := vars(network.config).get(name)) != vars(source.config.get_text_config()).get(name):
+            text[name] = channels
+    if "vocab_size" in text and source.adapter:
+        text["vocab_size"] = network.config.vocab_size
     if dtype := dtype or (None if source.folder else source.config_dtype):
         name = str(dtype).removeprefix("torch.")
         config |= {} if config.keys() & {"dtype", "torch_dtype"} else {"dtype": name}

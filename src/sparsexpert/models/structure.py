@@ -1,32 +1,37 @@
 """A model seen as blocks, each a run of groups of matrices that read one input."""
 
 import copy
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from sparsexpert.errors import NotFiniteError, SparsexpertError
 from sparsexpert.hardware.memory import releasing_memory
-from sparsexpert.models.families import MLP_IN, MLP_OUT, Family, family_of
+from sparsexpert.models.building import blocks_name, output_head, saved_buffers
+from sparsexpert.models.families import family_of
 from sparsexpert.models.mixtures import Mixture, Slice
+from sparsexpert.models.observation import observe
 from sparsexpert.models.offloading import Offloader
 from sparsexpert.models.patching import patched_forwards
+from sparsexpert.models.specs import MLP_IN, MLP_OUT, BlockSpec, GroupSpec, ModelSpec
 from sparsexpert.schemes.masks import cast_masked
 from sparsexpert.storage.run_state import RunState
 
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """One prunable matrix. `module` is a Linear, a Conv1D or a routed expert's slice, or a peft layer around one."""
+    """One matrix. `module` is a Linear, a Conv1D, an Embedding or a routed expert's slice, or a peft layer on it."""
 
     name: str
     module: nn.Module
+    #: The columns of a per-layer embedding that serve one block.
+    columns: slice | None = None
 
     @property
     def layer(self) -> Any:
@@ -36,18 +41,34 @@ class Matrix:
     @property
     def is_routed(self) -> bool:
         """Whether it belongs to a routed expert, which sees only the tokens that the router sends it."""
-        return isinstance(self.module, Slice)
+        return isinstance(self.layer, Slice)
 
     @property
     def is_transposed(self) -> bool:
         """Whether the weight is stored as (in, out), as Conv1D does."""
-        return not isinstance(self.layer, nn.Linear | nn.Embedding | Slice)
+        return self.layer.is_transposed if self.is_routed else isinstance(self.layer, Conv1D)
+
+    @property
+    def parameter(self) -> Tensor:
+        """The parameter that holds the weight. Routed experts share one, and so do the parts of an embedding."""
+        return (self.layer.stacked if self.is_routed else self.layer.weight).detach()
+
+    @property
+    def parameter_name(self) -> str:
+        """That parameter's name in the model."""
+        if self.is_routed:
+            return f"{self.name.rsplit('.', 2)[0]}.{self.layer.stack}"
+        return f"{self.name.rpartition('.')[0] if self.columns else self.name}.weight"
+
+    def view(self, parameter: Tensor) -> Tensor:
+        """Return this matrix's (out, in) part of a tensor that is shaped like its parameter."""
+        part = parameter[self.layer.index] if self.is_routed else parameter[:, self.columns or slice(None)]
+        return part.T if self.is_transposed else part
 
     @property
     def weight(self) -> Tensor:
         """The stored weight as an (out, in) view."""
-        stored = self.layer.weight.detach()
-        return stored.T if self.is_transposed else stored
+        return self.view(self.parameter)
 
     def write(self, weight: Tensor, mask: Tensor | None = None) -> None:
         """Store a float32 weight, casting once; with a mask, the stored zeros are exactly the mask's."""
@@ -56,16 +77,41 @@ class Matrix:
         self.weight.copy_(weight if mask is None else cast_masked(weight, mask, self.weight.dtype))
 
 
+def by_parameter(matrices: Iterable[Matrix]) -> dict[str, list[Matrix]]:
+    """Return the matrices by the name of the parameter that holds them."""
+    found: dict[str, list[Matrix]] = {}
+    for matrix in matrices:
+        found.setdefault(matrix.parameter_name, []).append(matrix)
+    return found
+
+
+def joined(matrices: Sequence[Matrix], read: Callable[[str], Tensor]) -> Tensor:
+    """Return the parameter that consists of `matrices`, whose (out, in) weights are read by name."""
+    first = read(matrices[0].name)
+    if first.shape == matrices[0].parameter.shape and not matrices[0].is_transposed:
+        return first
+    whole = first.new_empty(matrices[0].parameter.shape)
+    for matrix in matrices:
+        matrix.view(whole).copy_(first if matrix is matrices[0] else read(matrix.name))
+    return whole
+
+
 @dataclass(frozen=True, eq=False)
 class Group:
     """Matrices that read the same input."""
 
-    role: str
+    spec: GroupSpec
     matrices: tuple[Matrix, ...]
-    #: The module whose result is this group's one matrix's output, where there is such a module.
-    owner: nn.Module | None = None
-    #: The output is added straight to the residual stream, so it can compensate for earlier errors.
-    writes_residual: bool = False
+
+    @property
+    def role(self) -> str:
+        """What the matrices are to their block."""
+        return self.spec.role
+
+    @property
+    def writes_residual(self) -> bool:
+        """Whether the output is added straight to the residual stream, so that it can make up for earlier errors."""
+        return bool(self.spec.residual_scale)
 
     @property
     def name(self) -> str:
@@ -84,26 +130,29 @@ class Group:
 
 
 class Block:
-    """One layer of a model, as its `BlockSpec` describes it. `groups` are in running order."""
+    """One layer of a model. `groups` are in running order, but for the routed experts, which come last."""
 
-    def __init__(self, index: int, module: nn.Module, family: Family, config: Any) -> None:
-        self.index, self.module, self.family, self.config = index, module, family, config
-        self.name, parts = f"{family.blocks}.{index}", dict(module.named_modules())
-        fitting = (s for s in family.specs if parts.keys() >= {s.experts or "", *itertools.chain(*s.linears.values())})
-        if (spec := next(fitting, None)) is None:
-            raise SparsexpertError(f"{self.name} is not a kind of block that {config.model_type} is known to have.")
-        self.spec, self.groups = spec, list[Group]()
-        for role, names in spec.linears.items():
-            matrices = tuple(Matrix(f"{self.name}.{name}", parts[name]) for name in names)
-            owner = parts[names[0].rpartition(".")[0]] if role in spec.closing else None
-            self.groups.append(Group(role, matrices, owner, role in spec.residual_writers(config)))
-        self.mixture = Mixture(parts[spec.experts]) if spec.experts else None
-        for expert in self.mixture.experts if self.mixture else ():
-            for role, part in zip((MLP_IN, MLP_OUT), expert, strict=True):
-                self.groups.append(
-                    Group(role, (Matrix(f"{self.name}.{spec.experts}.{part.index}.{part.stack}", part),))
-                )
+    def __init__(self, name: str, module: nn.Module, spec: BlockSpec, config: Any) -> None:
+        self.name, self.module, self.spec, self.config = name, module, spec, config
+        self.index, specs = int(name.rpartition(".")[2]), list(spec.groups)
+        experts = module.get_submodule(spec.experts) if spec.experts else None
+        if hasattr(experts, "base_layer"):
+            raise SparsexpertError(f"{name}.{spec.experts} has an adapter; leave target_parameters out of its config.")
+        self.mixture: Mixture | None = None
+        if experts is not None:
+            self.mixture = Mixture(experts)
+            for index in range(len(self.mixture.experts)):
+                stacks = zip(self.mixture.stacks, (MLP_IN, MLP_OUT), strict=True)
+                specs += [GroupSpec((f"{spec.experts}.{index}.{stack}",), role) for stack, role in stacks]
+        self.groups = [
+            Group(group, tuple(Matrix(f"{name}.{part}", module.get_submodule(part)) for part in group.names))
+            for group in specs
+        ]
         self.matrices = [matrix for group in self.groups for matrix in group.matrices]
+
+    def result(self, hidden: Tensor) -> Any:
+        """Return a hidden state as the block would return it."""
+        return hidden if self.spec.extras is None else (hidden, *[None] * self.spec.extras)
 
     def with_role(self, role: str) -> list[Group]:
         """Return the groups in a role: none, one, or one for each routed expert."""
@@ -114,10 +163,20 @@ class Block:
         """Each MLP's input and output group."""
         return list(zip(self.with_role(MLP_IN), self.with_role(MLP_OUT), strict=True))
 
+    @property
+    def routed_mlps(self) -> list[tuple[Group, Group]]:
+        """Those of the routed experts."""
+        return [pair for pair in self.mlps if pair[0].is_routed]
+
+    @property
+    def active_fraction(self) -> float:
+        """The fraction of the routed experts that a token goes to."""
+        return self.spec.active_experts / len(self.mixture.experts) if self.mixture else 1
+
     def copy(self) -> "Block":
         """Return a block with weights of its own."""
         module = copy.deepcopy(self.module, {id(self.config): self.config})
-        return Block(self.index, module, self.family, self.config)
+        return Block(self.name, module, self.spec, self.config)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return the parameters under their names in the model."""
@@ -125,7 +184,7 @@ class Block:
 
 
 class Network:
-    """A supported causal language model, with or without peft layers in it.
+    """A causal language model, with or without peft layers in it.
 
     If it is offloaded, a block has weights only inside `each` or `offloaded`. Shapes and types are always there.
     """
@@ -135,12 +194,27 @@ class Network:
         self.offloader: Offloader | None = getattr(self.model, "offloader", None)
         self.family = family_of(self.model.config)
         self.config = self.model.config.get_text_config()
-        modules = self.model.get_submodule(self.family.blocks)
-        self.blocks = [Block(index, module, self.family, self.config) for index, module in enumerate(modules)]
-        if not self.blocks:
-            raise SparsexpertError("The model has no transformer blocks, so there is nothing to prune.")
-        #: Embeddings, blocks and the last norm: all but the output head.
-        self.body = self.model.get_submodule(self.family.blocks.rpartition(".")[0])
+
+    @cached_property
+    def blocks_name(self) -> str:
+        """The name of the list of blocks."""
+        return blocks_name(self.model)
+
+    @property
+    def body(self) -> Any:
+        """The module around that list: usually the embeddings, the blocks and the last norm."""
+        return self.model.get_submodule(self.blocks_name.rpartition(".")[0])
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        """What a forward pass shows of the model. Only generation does without it."""
+        return observe(self.model.config)
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        """The blocks, in running order."""
+        pairs = zip(self.model.get_submodule(self.blocks_name), self.spec.blocks, strict=True)
+        return [Block(f"{self.blocks_name}.{index}", *pair, self.config) for index, pair in enumerate(pairs)]
 
     @property
     def matrices(self) -> list[Matrix]:
@@ -148,14 +222,24 @@ class Network:
         return [matrix for block in self.blocks for matrix in block.matrices]
 
     @property
+    def is_mixture(self) -> bool:
+        """Whether any block has routed experts."""
+        return any(block.experts for block in self.spec.blocks)
+
+    @property
     def device(self) -> torch.device:
-        """The device of the blocks' weights."""
-        return self.blocks[0].matrices[0].weight.device
+        """The device of the weights."""
+        return self.model.get_input_embeddings().weight.device
 
     @property
     def dtype(self) -> torch.dtype:
-        """The type of the blocks' weights."""
-        return self.blocks[0].matrices[0].weight.dtype
+        """The type that the model computes in."""
+        return self.model.get_input_embeddings().weight.dtype
+
+    @property
+    def width(self) -> int:
+        """The width of the hidden state."""
+        return getattr(self.config, "hidden_size", None) or self.model.get_input_embeddings().weight.shape[1]
 
     def _holding(self, block: Block) -> AbstractContextManager[None]:
         return self.offloader.holding(block.index) if self.offloader else nullcontext()
@@ -184,13 +268,33 @@ class Network:
             with self._holding(block):
                 return forward(*args, **kwargs)
 
-        return patched_forwards({b.module: partial(run, b, b.module.forward) for b in self.blocks if self.offloader})
+        blocks = self.blocks if self.offloader else ()
+        return patched_forwards({block.module: partial(run, block, block.module.forward) for block in blocks})
+
+    def skipping_blocks(self, hidden: Tensor) -> AbstractContextManager[None]:
+        """Return a context in which every block returns `hidden`, so that only what is around them runs."""
+        return patched_forwards({b.module: lambda *_, b=b, **__: b.result(hidden) for b in self.blocks})
 
     @property
     def vocabulary_matrices(self) -> list[Matrix]:
-        """The embedding, and the output head unless it is tied to that."""
+        """The embedding, the output head unless it is tied to that, and the per-layer embeddings."""
         embedding, head = embedding_and_head(self.model)
-        return [embedding] if head.layer.weight is embedding.layer.weight else [embedding, head]
+        return [embedding, *[head] * (head.layer.weight is not embedding.layer.weight), *self.table_matrices]
+
+    @property
+    def table_matrices(self) -> list[Matrix]:
+        """The further embeddings, each split into the blocks' parts if it has as many."""
+        found = []
+        for name in self.spec.tables:
+            width = (module := self.model.get_submodule(name)).weight.shape[1]
+            step = width if width % len(self.blocks) else width // len(self.blocks)
+            found += [Matrix(f"{name}.{at // step}", module, slice(at, at + step)) for at in range(0, width, step)]
+        return found
+
+    def plain_tensors(self, packed: Iterable[Matrix]) -> dict[str, Tensor]:
+        """Return what a packed file holds beside these matrices: the other parameters, and the saved buffers."""
+        tensors, taken = dict(self.model.named_parameters()) | saved_buffers(self.model), by_parameter(packed)
+        return {name: tensor.detach() for name, tensor in tensors.items() if name not in taken}
 
     def keep(self, block: Block, state: RunState) -> None:
         """Make changes to an offloaded block last, by saving it in `state`."""
@@ -202,5 +306,11 @@ class Network:
 def embedding_and_head(model: Any) -> tuple[Matrix, Matrix]:
     """Return a model's embedding and its output head."""
     names = {module: name for name, module in model.named_modules()}
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = model.get_input_embeddings(), output_head(model)
     return Matrix(names[embedding], embedding), Matrix(names[head], head)
+
+
+def refuse_mixture(network: Network, what: str) -> None:
+    """Refuse a mixture of experts for a job that cannot take one."""
+    if network.is_mixture:
+        raise SparsexpertError(f"{what} does not serve mixtures of experts; use --size with --format packed.")

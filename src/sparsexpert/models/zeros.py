@@ -1,9 +1,11 @@
 """Counting zeros, and reading a pattern from them."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from sparsexpert.models.structure import Matrix, Network
+from sparsexpert.models.building import output_head
+from sparsexpert.models.structure import Matrix, Network, by_parameter
 from sparsexpert.schemes.patterns import SPARSE_FROM
 
 
@@ -27,7 +29,7 @@ class Zeros:
     def sparsity(self, matrices: Iterable[Matrix] | None = None) -> float:
         """Return the fraction of zeros in `matrices`, by default in all."""
         names = list(self.sizes) if matrices is None else [matrix.name for matrix in matrices]
-        return sum(self.counts[name] for name in names) / sum(self.sizes[name] for name in names)
+        return sum(self.counts[name] for name in names) / max(1, sum(self.sizes[name] for name in names))
 
     @property
     def by_matrix(self) -> dict[str, float]:
@@ -59,3 +61,18 @@ def pattern_of(network: Network) -> str:
         if not possible:
             return "unstructured"
     return "dense" if possible is None else "{}:{}".format(*possible[0])
+
+
+def dense_notes(network: Network) -> list[str]:
+    """Say which matrices of the blocks are left as they are, and which towers."""
+    taken, model, notes = by_parameter(network.matrices), network.model, []
+    inside = {name: value for block in network.blocks for name, value in block.state_dict().items()}
+    if dense := {name: value.numel() for name, value in inside.items() if value.ndim > 1 and name not in taken}:
+        kinds = (re.sub(r"\b\d+\.|\.weight$", "", name.removeprefix(f"{network.blocks_name}.")) for name in dense)
+        share = sum(dense.values()) / sum(value.numel() for value in inside.values())
+        notes.append(f"These were left dense, {share:.1%} of the blocks' weights: {', '.join(dict.fromkeys(kinds))}.")
+    if model.config is not network.config:
+        text = {*network.body.parameters(), *output_head(model).parameters()}
+        towers = sum(parameter.numel() for parameter in model.parameters() if parameter not in text)
+        notes += [f"The {towers:,} parameters outside the language model were not changed."] * bool(towers)
+    return notes

@@ -57,14 +57,14 @@ class Footprint:
         return self.whole - self.blocks + _weights(self._block) * self.dtype.itemsize
 
     def _stream(self, tokens: float) -> int:
-        return round(tokens * self.meta.config.hidden_size * self.dtype.itemsize)
+        return round(tokens * self.meta.width * self.dtype.itemsize)
 
     @property
     def one_pass(self) -> int:
         """A batch's activations in one block with their gradients, and a chunk of logits."""
         block, tokens = self._block, max(self.window, pass_tokens(self.device))
-        active = getattr(self.meta.config, "num_experts_per_tok", 1) if block.mixture else 1
-        channels = 12 * block.config.hidden_size + 8 * active * max(group.channels for group in block.groups)
+        widest = max((group.channels for group in block.groups), default=0)
+        channels = 12 * self.meta.width + 8 * block.spec.active_experts * widest
         return tokens * channels * self.dtype.itemsize + (2**26 if self.device.type == "cpu" else 2**31)
 
     def solving(self, needs: Need, tokens: int, solves: bool = True) -> Sizes:
@@ -80,7 +80,7 @@ class Footprint:
         streams = self._stream(own) * (1 + bool(needs & (Need.DRIFT | Need.FISHER))) * bool(needs)
         if tracks:
             solver += _weights(block) * self.dtype.itemsize
-            remembered = cached_bytes(block, own, self.dtype.itemsize)
+            remembered = cached_bytes(block, own, self.meta.width, self.dtype.itemsize)
             streams += remembered * (remembered < MOST_CACHED)
         return {SOLVER if Need.HESSIAN in needs else WEIGHTS: solver, TOKENS: streams, WINDOW: self.one_pass}
 

@@ -66,6 +66,10 @@ def comparison_table(comparison: Comparison) -> Table:
         caption += f" {task.metric}: higher is better; {task.kind} on {task.rows:,} held-out rows."
     if comparison.agreement is not None:
         caption += f" The last two models agree on the likeliest token at {comparison.agreement:.1%} of those tokens."
+    for name in comparison.scores[0].earlier:
+        columns.append(f"Earlier perplexity, on {name}")
+        for row, score in zip(rows, comparison.scores, strict=True):
+            row.append(f"{score.earlier[name]:,.2f}")
     if comparison.general_protocol:
         source = comparison.scores[0].model
         columns.append(f"General perplexity, on text from {source}")

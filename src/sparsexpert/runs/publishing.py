@@ -1,14 +1,14 @@
 """Saving a model's folder with its manifest and card, and the report beside it."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from sparsexpert import __version__
-from sparsexpert.data.batches import count_tokens
+from sparsexpert.data.batches import Example, count_tokens
 from sparsexpert.data.overlap import SeenData
 from sparsexpert.data.prompts import PromptFormat
 from sparsexpert.formats.adapter import SUBFOLDER, name_base
@@ -20,6 +20,7 @@ from sparsexpert.formats.manifest import (
     Manifest,
     read_manifest,
     run_folder,
+    write_held_out,
     write_seen,
 )
 from sparsexpert.formats.writers import SaveRequest
@@ -126,7 +127,8 @@ def publish_expert(
         )
         if outcome.adapter:
             shutil.copytree(outcome.adapter, folder / SUBFOLDER)
-            name_base(folder / SUBFOLDER, run.source.name if run.source.revision else None, run.source.revision)
+            revision = None if run.source.adapter else run.source.revision  # peft takes no adapter as a base
+            name_base(folder / SUBFOLDER, run.source.name if revision else None, revision)
         zeros, size = Zeros.of(outcome.network), weight_bytes(folder)
         del outcome.network  # before the saved model is loaded
         scores.add_saved(folder)
@@ -141,13 +143,15 @@ def publish_expert(
     met = None if settings.max_loss is None or comparison is None else comparison.loss <= settings.max_loss
     made = trials, outcome.log, notes, scores.samples(), report, size, manifest.bits, outcome.phases
     result = ExpertResult(run.out, manifest.sparsity, run.seconds, comparison, met, *made)
-    write_run(run.out, result, splits.seen, expert_page(result, manifest.matrices))
+    write_run(run.out, result, splits.seen, scores.held_out, expert_page(result, manifest.matrices))
     if settings.push_to_hub and (result.collapsed or met is False):
         return replace(result, notes=[*notes, "The model has collapsed or missed --max-loss, so it was not uploaded."])
     return replace(result, notes=notes + push(run.out, settings))
 
 
-def write_run(out: Path, result: Any, seen: SeenData | None, page: str | None = None) -> None:
+def write_run(
+    out: Path, result: Any, seen: SeenData | None, held_out: Mapping[str, Sequence[Example]], page: str | None = None
+) -> None:
     """Write the .run folder: all that reveals the user's data, kept apart so that uploading the expert omits it."""
     with staged(run_folder(out), RUN_FOLDER, True) as folder:
         write_json(folder / RUN_FILE, asdict(result))
@@ -155,3 +159,5 @@ def write_run(out: Path, result: Any, seen: SeenData | None, page: str | None = 
             (folder / "report.html").write_text(page, encoding="utf-8")
         if seen:
             write_seen(folder, seen)
+        if held_out:
+            write_held_out(folder, held_out)

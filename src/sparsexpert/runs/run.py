@@ -64,7 +64,7 @@ class Run:
 def start_run(command: str, source: ModelSource, settings: Any, out: str | Path | None, inputs: Iterable[Path]) -> Run:
     """Refuse a device that is not there, or an output that would replace one of the `inputs`. Nothing is written."""
     started, folder, device = time.perf_counter(), output_path(out), choose_device(settings.device)
-    guarded = [*inputs, *filter(None, [source.folder])]
+    guarded = [*inputs, *source.folders]
 
     def check() -> bool:
         resuming = check_resumable(resume_folder(folder), RESUME_FOLDER, settings.resume, settings.overwrite, guarded)

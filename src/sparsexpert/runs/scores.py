@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sparsexpert import distributed
-from sparsexpert.data.batches import Example
+from sparsexpert.data.batches import Example, spread
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.evaluation.answers import Sampler, answer_task, question
 from sparsexpert.evaluation.metrics import relative_performance
-from sparsexpert.evaluation.perplexity import Losses, perplexity, protocol_of, window_losses
+from sparsexpert.evaluation.perplexity import Losses, fingerprint, perplexity, protocol_of, window_losses
+from sparsexpert.formats.manifest import read_held_out, read_manifest
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.structure import Network
 from sparsexpert.models.zeros import sparsity
@@ -18,7 +19,7 @@ from sparsexpert.results import Comparison, HeldOutTask, Sample, Score, TaskScor
 from sparsexpert.runs.data_splits import DataSplits, general_text
 from sparsexpert.runs.run import Run
 
-GENERAL_SCORE_TOKENS = 2048
+GENERAL_SCORE_TOKENS, EARLIER_SCORE_TOKENS = 2048, 4096
 _STREAMED = "The model was read a block at a time, so it has no samples, and no score on a task or on general text."
 
 
@@ -42,6 +43,24 @@ class Scoreboard:
         self._sampler = Sampler(splits.encoder, splits.held if generates else [])
         self._rows: list[_Row] = []
         self.notes = [_STREAMED] * bool(splits.test and not generates)
+        domains, own = read_held_out(run.source), ", ".join(item.name for item in splits.sources)
+        kept = spread(splits.test, EARLIER_SCORE_TOKENS)
+        self._earlier = {
+            name: windows for name, windows in domains.items() if fingerprint(windows) != fingerprint(kept)
+        }
+        while own in self._earlier:  # other data of the same name
+            own += "'"
+        #: What a later run on the result will score as earlier domains.
+        self.held_out = self._earlier | ({own: kept} if kept else {})
+        if (
+            splits.test
+            and not domains
+            and (manifest := read_manifest(run.source))
+            and manifest.data not in ([], splits.sources)
+        ):
+            self.notes.append(
+                f"{run.source.name} has no held-out data in a .run folder, so its earlier domain has no score."
+            )
         self._task = splits.tasks[0] if generates and splits.tasks else None
         try:
             for record in self._task.records if self._task and self._task.kind != "generation" else ():
@@ -56,6 +75,7 @@ class Scoreboard:
         losses = window_losses(network, self.splits.test)
         task = answer_task(network, self.splits.encoder, self._task)[0] if self._task else None
         score = replace(losses.score(name, sparsity(network), general), task=task.main if task else None)
+        score = replace(score, earlier={name: perplexity(network, windows) for name, windows in self._earlier.items()})
         return _Row(score, losses, self._sampler.generate(network), task)
 
     def validate(self, network: Network) -> float:

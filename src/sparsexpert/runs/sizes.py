@@ -10,10 +10,9 @@ from sparsexpert.compression.type_allocation import layout_limits
 from sparsexpert.data.prompts import PromptFormat
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.methods.width import channels_kept
-from sparsexpert.models.families import refuse_mixture
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.structure import Network
-from sparsexpert.models.width import mlp_channels
+from sparsexpert.models.width import channels_key, mlp_channels
 from sparsexpert.registry import FORMATS, resolve
 from sparsexpert.runs.run import Run
 from sparsexpert.schemes.blocks import BlockLayout
@@ -35,9 +34,13 @@ def _other_ways(meta: Network, layout: BlockLayout, dtype: torch.dtype, asked: i
     channels = mlp_channels(meta)
     patterns = [Pattern(percent / 100, width=True) for percent in (15, 25, 35, 50)]
     found = [(p, layout_limits(meta, layout, p)[0]) for p in patterns if channels_kept(channels, p) < channels]
-    pattern, size = next((pair for pair in found if pair[1] <= asked), found[-1])
     packed = size_limits(meta, dtype)[0]
     reach = "reaches it" if packed <= asked else f"goes down to {format_bytes(packed)}"
+    try:
+        channels_key(meta)
+    except SparsexpertError:
+        return f" --format packed {reach}."
+    pattern, size = next((pair for pair in found if pair[1] <= asked), found[-1])
     return f" With --sparsity {pattern} it is {format_bytes(size)}, and --format packed {reach}."
 
 
@@ -51,7 +54,8 @@ def checked_fit(
     prompts: PromptFormat | None = None,
 ) -> Fit:
     """Refuse a size that cannot be reached. Without a size, the step has the largest that is of use."""
-    refuse_mixture(source.config, "--size" if size or not bits else "--bits")
+    if checker := FORMATS[form].checker:
+        resolve(checker)(source)
     meta, maker = source.meta_model(), FORMATS[form].layout
     layout = resolve(maker)(source, dtype, bits, prompts) if maker else None
     least, most = layout_limits(meta, layout, sparsity) if layout else size_limits(meta, dtype)

@@ -19,12 +19,13 @@ def new_index(source: ModelSource, method: str, sum_only: bool = False) -> Index
     return Index.model_validate(fields | identity)
 
 
-def store_model(store: Store, model: Any, tokenizer: Any) -> ModelSource:
+def store_model(store: Store, model: Any, tokenizer: Any, revision: str | None = None) -> ModelSource:
     """Return the store's base model, from where the caller says or from where it last was."""
     index = store.index
     if model is None and (index.location is None or not (index.revision or Path(index.location).is_dir())):
         raise SparsexpertError(f"The base model of {store.path} ({index.model}) is not at hand; give it with --model.")
-    source = ModelSource(index.location, tokenizer, index.revision) if model is None else ModelSource(model, tokenizer)
+    model, revision = (index.location, revision or index.revision) if model is None else (model, revision)
+    source = ModelSource(model, tokenizer, revision)
     if source.fingerprint() != index.fingerprint:
         raise SparsexpertError(
             f"{store.path} is for other weights than {source.name} has; use {index.model} as it was, or a new store."

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, DynamicCache
+from transformers import AttentionInterface
 
-from sparsexpert.compat import attention_implementation, cache_keyword
-from sparsexpert.models.structure import Network
+from sparsexpert.compat import attention_implementation, cache_keyword, takes
+from sparsexpert.models.families import family_of
 
 _NAME = "sparsexpert_batched"
 
@@ -51,11 +51,19 @@ def _batched_attention(
 AttentionInterface.register(_NAME, _batched_attention)
 
 
+def next_logits(model: Any, ids: Tensor, cache: Any) -> tuple[Tensor, Any]:
+    """Return the float32 (rows, vocabulary) logits after (rows, length) tokens, and the cache if the model has one."""
+    keyword = cache_keyword(model)
+    given = {keyword: cache, "use_cache": True} if keyword else {}
+    output = model(input_ids=ids, **given, **{"logits_to_keep": 1} if takes(model, "logits_to_keep") else {})
+    return output.logits[:, -1].float(), output.get(keyword)
+
+
 class BatchedModel:
-    """Runs a transformers model on several sequences, which share its matrix products and nothing else."""
+    """Runs a transformers model on several sequences, which share at most its matrix products."""
 
     def __init__(self, model: Any) -> None:
-        self._model, self._keyword, self._config = model, cache_keyword(model), Network(model).config
+        self._model, self._config, self._packs = model, model.config.get_text_config(), family_of(model.config).packs
         rope = getattr(self._config, "rope_parameters", None) or {}
         #: LongRoPE rotates all positions of a pass differently once the last is beyond this.
         self._short = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
@@ -66,20 +74,20 @@ class BatchedModel:
     @torch.no_grad()
     def prefill(self, context: Context, most: int) -> np.ndarray:
         """Add about `most` more tokens to the cache, and return the logits after the last of them."""
-        if context.cached <= self._short < len(context.tokens):
+        # A recurrent state may take only one token at a time, once it has any.
+        continues = self._packs or (context.cache is not None and context.cached + 1 == len(context.tokens))
+        if context.cached <= self._short < len(context.tokens) or not continues:
             context.cached, most = 0, len(context.tokens)
-        if not context.cached:
-            context.cache = DynamicCache(config=self._model.config)
         ids = context.tokens[context.cached : context.cached + most]
-        output = self._model(self._tensor(ids), use_cache=True, logits_to_keep=1, **{self._keyword: context.cache})
+        logits, context.cache = next_logits(self._model, self._tensor(ids), context.cache if context.cached else None)
         context.cached += len(ids)
-        return output.logits[0, -1].float().cpu().numpy()
+        return logits[0].cpu().numpy()
 
     @torch.no_grad()
     def decode(self, contexts: Sequence[Context]) -> list[np.ndarray]:
         """Return the logits after each sequence's last token, which alone is not yet in its cache."""
         together, found = [context for context in contexts if len(context.tokens) <= self._short], {}
-        if len(together) > 1:
+        if len(together) > 1 and self._packs:
             with attention_implementation(self._config, _NAME):
                 output = self._model(
                     self._tensor([context.tokens[-1] for context in together]),

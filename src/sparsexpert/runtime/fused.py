@@ -59,6 +59,7 @@ def can_fuse(network: Network) -> bool:
     config = network.config
     return (
         network.family.fuses
+        and network.model.config is config
         and config.hidden_act == "silu"
         and config.num_attention_heads % config.num_key_value_heads == 0
     )

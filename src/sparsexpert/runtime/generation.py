@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import DynamicCache, GenerationConfig
+from transformers import GenerationConfig
 
 from sparsexpert import progress
-from sparsexpert.compat import cache_keyword
 from sparsexpert.data.batches import Example
 from sparsexpert.hardware.devices import pass_tokens
-from sparsexpert.models.loading import quiet_transformers, token_ids
+from sparsexpert.models.building import output_head
+from sparsexpert.models.loading import token_ids
+from sparsexpert.models.locating import quiet_transformers
 from sparsexpert.models.structure import Network
+from sparsexpert.runtime.batching import next_logits
 
 WINDOW = 128
 _ROWS_AT_ONCE = 64
@@ -36,9 +38,9 @@ def generate_general_text(
     with network.offloaded(), progress.task("Generating general text", steps) as advance:
         for draws in torch.rand(rows, length - len(start), generator=generator).split(_ROWS_AT_ONCE):
             ids = [torch.full((len(draws), 1), (start or [end])[0], device=network.device)]
-            cache = {cache_keyword(network.model): DynamicCache(config=network.config)}
+            cache = None
             for draw in draws.T.contiguous().to(network.device):
-                logits = network.model(ids[-1], use_cache=True, **cache).logits[:, -1].float()
+                logits, cache = next_logits(network.model, torch.cat(ids, 1) if cache is None else ids[-1], cache)
                 logits[:, end] = -torch.inf
                 cumulative = logits.softmax(-1).cumsum(-1)
                 ids.append(torch.searchsorted(cumulative, draw[:, None] * cumulative[:, -1:]))
@@ -74,7 +76,7 @@ def decoding(
         max_new_tokens=tokens, repetition_penalty=penalty, use_cache=True, **drawing, **ending
     )
     # Given the prompt's last position, torch copies a frozen head once for each row; a trainable one it does not.
-    frozen = [parameter for parameter in model.get_output_embeddings().parameters() if not parameter.requires_grad]
+    frozen = [parameter for parameter in output_head(model).parameters() if not parameter.requires_grad]
     try:
         for parameter in frozen:
             parameter.requires_grad_(True)

@@ -52,10 +52,11 @@ class PackedQuantizer(HfQuantizer):
         return config
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: list[str], **_: Any) -> None:
-        from sparsexpert.models.structure import Network, embedding_and_head
+        from sparsexpert.models.packed_loading import packed_matrices
+        from sparsexpert.models.structure import Network, by_parameter
 
         self._folder = Path(checkpoint_files[0]).parent
-        self._names = [matrix.name for matrix in (*embedding_and_head(model), *Network(model).matrices)]
+        self._names = [*{name.rpartition(".")[0] for name in by_parameter(packed_matrices(Network(model)))}]
         for name in self._names:
             model.set_submodule(name, stand_in := nn.Module())
             stand_in.weight = torch.empty(0)  # GPT-2 initialises it by name

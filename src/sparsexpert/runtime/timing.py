@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from sparsexpert.models.loading import quiet_transformers
+from sparsexpert.models.locating import quiet_transformers
 from sparsexpert.runtime.generation import decoding
 
 

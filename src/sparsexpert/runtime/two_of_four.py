@@ -45,7 +45,7 @@ def use_where_faster(
     converted = []
     for matrix in network.matrices:
         weight = matrix.weight
-        if not isinstance(matrix.layer, nn.Linear) or any(size % 64 for size in weight.shape):
+        if matrix.is_routed or matrix.is_transposed or any(size % 64 for size in weight.shape):
             continue
         if 2 * int(weight.count_nonzero()) > weight.numel():  # left dense by --only
             continue

@@ -1,6 +1,6 @@
 """A matrix in another runtime's type, and what a file of such matrices may hold."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -39,6 +39,8 @@ class BlockLayout:
     fused: bool
     #: The bytes of a weight that stays as it is.
     itemsize: int = 2
+    #: The matrices whose columns the format moves, each with the size of the groups that stay together.
+    groups: tuple[tuple[str, int], ...] = field(default=(), repr=False)
 
     def types_for(self, columns: int) -> list[str]:
         """Return the types that a matrix of this width can have."""

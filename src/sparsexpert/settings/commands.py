@@ -16,6 +16,7 @@ from sparsexpert.settings.base import (
     Many,
     MethodName,
     RecipeName,
+    Settings,
     Sparsity,
     Tokens,
     flag,
@@ -30,6 +31,7 @@ from sparsexpert.settings.groups import (
     Hardware,
     HubOptions,
     LoopOptions,
+    ModelOptions,
     OverwriteOption,
     ResumeOption,
     SamplingOptions,
@@ -79,6 +81,9 @@ class PruneSettings(
     distill_tokens: Tokens = option(0, "Tokens of distillation from the dense model, after the solve.")
     no_eval: bool = option(False, "Hold nothing out for the closing comparison, and skip it.")
     stream: bool = option(False, "Never hold the whole model on one device, even if it would fit.")
+    report_to: Many[str] = option(
+        (), "Log training to a tracker that transformers knows, such as tensorboard or wandb."
+    )
 
     @property
     def searches(self) -> bool:
@@ -94,6 +99,12 @@ class PruneSettings(
     def _bound_needs_scores(self) -> Self:
         if self.max_loss is not None and self.no_eval:
             raise ValueError("--max-loss needs held-out scores; drop --no-eval")
+        return self
+
+    @model_validator(mode="after")
+    def _trackers_need_training(self) -> Self:
+        if self.report_to and not (self.distill_tokens or hasattr(self, "recipe")):
+            raise ValueError("--report-to logs training, so here it needs --distill-tokens")
         return self
 
     @model_validator(mode="after")
@@ -158,6 +169,11 @@ class AdaptSettings(LoopOptions, Training, PruneSettings, SizeOptions):
         None, "How weights are chosen. Default: refit for the refit recipe, wanda for lora-then-prune."
     )
     rank: Count = option(8, "LoRA rank; alpha is twice this.")
+    replay: Fraction | None = option(
+        None,
+        "Fraction of tokens that MODEL generates, to keep its earlier domains. Default: 0.25 for a tuned expert.",
+        lt=1,
+    )
     reference: bool = option(False, "Also train the dense LoRA, and put it in the closing table.")
     distill_tokens: Tokens | None = option(  # type: ignore[assignment]
         None, "With --size: tokens of distillation from the tuned model. Default: half an epoch."
@@ -208,7 +224,7 @@ class AddSettings(DryRunOption, CalibrationOptions):
     sum_only: bool = option(False, "Make a store that keeps only the running sum: it does not grow, or forget.")
 
 
-class BuildSettings(HubOptions, DryRunOption, OverwriteOption, Hardware, SizeOptions):
+class BuildSettings(HubOptions, DryRunOption, OverwriteOption, ModelOptions, SizeOptions):
     """The options of `domains build`."""
 
     domain: Many[str] = option((), "A domain to build from, as NAME or NAME=WEIGHT; repeatable. Default: all, equally.")
@@ -314,7 +330,7 @@ class ChatSettings(SamplingOptions):
     system: str | None = option(None, SYSTEM_HELP)
 
 
-class ServeSettings(Hardware):
+class ServeSettings(ModelOptions):
     """The options of `serve`."""
 
     host: str = option("127.0.0.1", "The address to listen on. Any but loopback needs --api-key.", min_length=1)
@@ -329,7 +345,7 @@ class ServeSettings(Hardware):
     )
 
 
-class SpeedSettings(Hardware):
+class SpeedSettings(ModelOptions):
     """The options of `speed`."""
 
     prompt_tokens: Count = option(512, "Tokens to prefill.")
@@ -343,6 +359,12 @@ class SpeedSettings(Hardware):
         if self.alone and self.against:
             raise ValueError("give either --alone or --against")
         return self
+
+
+class InspectSettings(Settings):
+    """The options of `inspect`."""
+
+    revision: str | None = ModelOptions.model_fields["revision"]  # type: ignore[assignment]
 
 
 class DemoSettings(ResumeOption, OverwriteOption, Hardware):

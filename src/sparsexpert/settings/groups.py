@@ -34,6 +34,12 @@ class Hardware(Settings):
     dtype: Literal["float32", "bfloat16", "float16"] | None = option(None, "Default: the fast type of the device.")
 
 
+class ModelOptions(Hardware):
+    """For commands that are given a model."""
+
+    revision: str | None = option(None, "The branch, tag or commit of a model on the Hub. Default: main.")
+
+
 class OverwriteOption(Settings):
     """For commands that write an output."""
 
@@ -98,7 +104,7 @@ class Columns(Settings):
         return self
 
 
-class SeedOption(Hardware):
+class SeedOption(ModelOptions):
     """For commands that make random choices."""
 
     seed: int = option(0, "Seeds every random choice.", ge=0, lt=2**32)

@@ -29,7 +29,7 @@ RESUME_FOLDER = OutputKind(
 _STUDY_FILES = r"\.?((sparsexpert-study|study|compare)\.json|report\.html)(\.draft)?|(stages|transfer)\.png|work(/.*)?"
 STUDY_FOLDER = OutputKind("sparsexpert-study.json", "terms", _STUDY_FILES, private=True, mutable=_STUDY_FILES)
 #: Options that change nothing in the result.
-INCIDENTAL = {"overwrite", "resume", "dry_run", "stream", "data_dir", "push_to_hub", "public"}
+INCIDENTAL = {"overwrite", "resume", "dry_run", "stream", "data_dir", "push_to_hub", "public", "report_to"}
 
 
 def resume_folder(out: Path) -> Path:

@@ -12,8 +12,10 @@ from peft.utils import SAFETENSORS_WEIGHTS_NAME as WEIGHTS
 from safetensors.torch import save
 from torch import Tensor, nn
 
+from sparsexpert.compat import peft_adapts
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.forward.loss import TrainedRows
+from sparsexpert.models.building import output_head
 from sparsexpert.models.structure import Matrix, Network
 from sparsexpert.storage.run_state import RunState
 
@@ -50,17 +52,19 @@ def adapters_of(network: Network) -> dict[str, Adapter]:
 
 
 def attach(network: Network, rank: int, new_tokens: Collection[int] = ()) -> Any:
-    """Put float32 adapters on every matrix, and return the peft model. The head's `new_tokens` rows train too."""
+    """Put float32 adapters on the matrices, and return the peft model. The head's `new_tokens` rows train too."""
     model, rows = network.model, None
     if new_tokens:
-        head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+        head, embedding = output_head(model), model.get_input_embeddings()
         owner = embedding if head.weight is embedding.weight else head
         rows = {name: sorted(new_tokens) for name, module in model.named_modules() if module is owner}
+    if not (names := [matrix.name for matrix in network.matrices if peft_adapts(model, matrix.name)]):
+        raise SparsexpertError(f"This {model.config.model_type} model has no linear map in its blocks to train.")
     config = LoraConfig(
         r=rank,
         lora_alpha=2 * rank,
-        target_modules=[matrix.name for matrix in network.matrices],
-        fan_in_fan_out=network.matrices[0].is_transposed,
+        target_modules=names,
+        fan_in_fan_out=any(matrix.is_transposed and not matrix.is_routed for matrix in network.matrices),
         trainable_token_indices=rows,
     )
     return get_peft_model(model, config)
@@ -79,7 +83,7 @@ def save_adapter(model: Any, folder: Path) -> None:
 
 def trained_rows(network: Network) -> TrainedRows | None:
     """Return the rows of the output head that are being trained, if any are."""
-    tokens = getattr(network.model.get_output_embeddings(), "token_adapter", None)
+    tokens = getattr(output_head(network.model), "token_adapter", None)
     if tokens is None:
         return None
     return TrainedRows(
@@ -96,11 +100,11 @@ def merge(model: Any, masked: bool, into: tuple[Network, RunState] | None = None
     adapters, trained = adapters_of(Network(model)), trained_rows(Network(model))
     network = into[0] if into else Network(model.unload().eval().requires_grad_(False))
     for block in network.each():
-        for matrix in block.matrices:
+        for matrix in (matrix for matrix in block.matrices if matrix.name in adapters):
             matrix.write(adapters[matrix.name].merged(matrix.weight), matrix.weight.bool() if masked else None)
         if into:
             network.keep(block, into[1])
     if trained:
-        head = network.model.get_output_embeddings().weight
+        head = output_head(network.model).weight
         head.data[trained.ids] = trained.rows.detach().to(head.dtype)
     return network

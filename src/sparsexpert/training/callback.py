@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from sparsexpert import distributed
+from sparsexpert.calibration.checking import check_network
 from sparsexpert.calibration.statistics import Statistics, calibration_budget
 from sparsexpert.compression.allocation import Allocation
 from sparsexpert.compression.pipeline import Compressor
@@ -20,7 +21,6 @@ from sparsexpert.errors import SparsexpertError
 from sparsexpert.methods.base import Problem
 from sparsexpert.methods.scores import foresight_root, keep_highest, wanda_score
 from sparsexpert.methods.surgeon import partial_brain_surgeon
-from sparsexpert.models.families import refuse_mixture
 from sparsexpert.models.patching import patched_forwards
 from sparsexpert.models.structure import Block, Matrix, Network
 from sparsexpert.registry import METHODS, Method
@@ -75,13 +75,14 @@ class EfficientXpertCallback(TrainerCallback):
         if args.world_size > distributed.world_size():
             raise SparsexpertError("The loop runs in one process; start the script without a distributed launcher.")
         self._network = Network(model)
-        refuse_mixture(self._network.model.config, "The EfficientXpert loop")
         self._adapters = adapters_of(self._network)
         if not self._adapters:
             raise SparsexpertError("The model has no LoRA adapters; wrap it with peft.get_peft_model first.")
         self._allocation = Allocation.of_sparsity(self._network, self.settings)
         budget = calibration_budget(self._network, self.settings.calib_tokens)
         self._examples = self._examples or _sample_dataset(train_dataloader.dataset, budget)
+        with self._without_adapters():
+            check_network(self._network, replay=True)
         Path(args.output_dir).mkdir(parents=True, exist_ok=True)
         self._disk = tempfile.TemporaryDirectory(prefix=".scores-", dir=args.output_dir)
         self._masks = 0
@@ -98,6 +99,9 @@ class EfficientXpertCallback(TrainerCallback):
         """Select the final mask, and merge."""
         with self._disk:
             self._prune(state, final=True)
+
+    def _without_adapters(self) -> Any:
+        return patched_forwards({a.matrix.module: a.matrix.layer.forward for a in self._adapters.values()})
 
     def _merge(self, block: Block) -> dict[Matrix, Tensor]:
         """Merge a block's adapters into its weights, and return those in float32."""
@@ -136,7 +140,7 @@ class EfficientXpertCallback(TrainerCallback):
         method = Method(needs, partial(self._solve, final, overlap), sequential=not self._masks)
         calibration = Statistics(self._examples), self.settings.comparison_group
         # Each block is merged before it is run, so the adapters can be skipped.
-        with patched_forwards({a.matrix.module: a.matrix.layer.forward for a in self._adapters.values()}):
+        with self._without_adapters():
             Compressor(self._network, method, self._allocation, *calibration, self._merge).run(None)
         for adapter in self._adapters.values():
             adapter.restart()

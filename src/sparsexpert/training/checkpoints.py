@@ -9,6 +9,7 @@ from torch import nn
 from transformers import TrainerCallback
 
 from sparsexpert.storage.run_state import RunState, SaveTimer
+from sparsexpert.training.trackers import report
 
 _VALIDATIONS = 4
 
@@ -71,7 +72,7 @@ class BestCheckpoint(TrainerCallback):
         self.losses: dict[int, float] = {}
 
     def _measure(self) -> float:
-        loss = self._validate()
+        report({"eval_loss": (loss := self._validate())}, is_step=False)
         if not self.losses or loss < min(self.losses.values()):
             self._state.put("best", {str(number): value.detach() for number, value in enumerate(self._parameters)})
         return loss if math.isfinite(loss) else math.inf

@@ -36,7 +36,7 @@ def distill_weights(
     state: RunState,
 ) -> tuple[Network, Log]:
     """Train LoRA adapters on examples with soft targets, and merge them. The result replaces `network`."""
-    schedule = _schedule(examples, min(_LORA_RATE / network.config.hidden_size, _HIGHEST_RATE), seed, masked)
+    schedule = _schedule(examples, min(_LORA_RATE / network.width, _HIGHEST_RATE), seed, masked)
     lora = partial(attach, rank=schedule.rank)
     model, log = fit(network, lora, examples, schedule, state, DISTILLING, (), validation, _WARMUP_STEPS)
     return merge(model, masked, (network, state.within("merged")) if network.offloader else None), log

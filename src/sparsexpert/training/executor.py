@@ -108,7 +108,9 @@ def _train(outcome: Outcome, step: Train, data: RecipeData, state: RunState, alo
     from sparsexpert.training.trainer import train
 
     loop = [EfficientXpertCallback([e.ids for e in data.calibration], **dict(step.loop))] if step.loop else []
-    outcome.adapter = state.folder / "adapter" if alone and not (loop or step.schedule.masked) else None
+    # peft alone has no modules for a routed expert's adapters.
+    plain = alone and not (loop or step.schedule.masked or outcome.network.is_mixture)
+    outcome.adapter = state.folder / "adapter" if plain else None
     outcome.network, log = train(
         outcome.network, data.training, step.schedule, state, data.new_tokens, loop, outcome.adapter
     )

@@ -17,13 +17,14 @@ from sparsexpert import distributed, progress
 from sparsexpert.data.batches import Example
 from sparsexpert.errors import NotFiniteError
 from sparsexpert.forward.recomputation import BackwardPlan, plan_backward
-from sparsexpert.models.loading import quiet_transformers
+from sparsexpert.models.locating import quiet_transformers
 from sparsexpert.models.structure import Network
 from sparsexpert.storage.run_state import RunState
 from sparsexpert.training.adapters import attach, merge, save_adapter
 from sparsexpert.training.checkpoints import BestCheckpoint, Checkpoints
 from sparsexpert.training.recipes import Schedule
 from sparsexpert.training.step import TrainingStep
+from sparsexpert.training.trackers import report
 
 WEIGHT_DECAY = 0.01
 Log = list[dict[str, float]]
@@ -47,6 +48,8 @@ class _SequencePackingTrainer(Trainer):
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         if self.state.global_step == len(self._done):
             self._done.append(self._step(inputs["examples"], model).tolist())
+            rate = self.lr_scheduler.get_last_lr()[0]
+            report(dict(zip(("loss", "entropy", "learning_rate"), (*self._done[-1], rate), strict=True)))
         loss, entropy = self._done[self.state.global_step]
         if not math.isfinite(loss):
             raise NotFiniteError("The training loss is no longer finite; lower --lr, or try --dtype float32.")

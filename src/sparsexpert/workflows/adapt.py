@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from sparsexpert import distributed
+from sparsexpert.calibration.checking import check_network
 from sparsexpert.compression.allocation import chosen_matrices, refuse_fewer_zeros
 from sparsexpert.data.batches import count_tokens
 from sparsexpert.experiments.bound_search import search_sparsity
-from sparsexpert.models.families import refuse_mixture
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.structure import Network
 from sparsexpert.models.zeros import Zeros, pattern_of
@@ -18,6 +18,7 @@ from sparsexpert.planning.plans import plan_run, takes_dry_run
 from sparsexpert.results import DENSE_LORA, TUNED, ExpertResult, Plan, Trial
 from sparsexpert.runs.data_splits import find_data, load_splits, with_general_text
 from sparsexpert.runs.publishing import publish_expert
+from sparsexpert.runs.replay import replay_fraction, with_replay
 from sparsexpert.runs.run import start_run
 from sparsexpert.runs.scores import Scoreboard
 from sparsexpert.runs.sizes import Fit, fit_of
@@ -29,6 +30,7 @@ from sparsexpert.training.executor import run_recipe
 from sparsexpert.training.launcher import check_launcher
 from sparsexpert.training.recipes import Step, Train, compress_steps, keeping_zeros, recipe_steps, with_defaults
 from sparsexpert.training.stops import unlearnt_stops
+from sparsexpert.training.trackers import reporting_to
 
 
 def _keeps_zeros(settings: AdaptSettings, base: Network, present: float) -> bool:
@@ -71,11 +73,12 @@ def adapt(
 
     `model` and `data` are as for `prune`. `options` are those of `AdaptSettings`.
     """
-    asked, source = validate(AdaptSettings, options, config), ModelSource(model, tokenizer)
-    refuse_mixture(source.config, "`adapt`")
+    asked = validate(AdaptSettings, options, config)
+    source = ModelSource(model, tokenizer, asked.revision)
     check_launcher()
     meta = source.meta_model()
-    settings, matrices = with_defaults(asked, meta.config.hidden_size), chosen_matrices(meta, asked)
+    settings, compresses = with_defaults(asked, meta.width), asked.prunes or asked.fits
+    matrices = chosen_matrices(meta, asked) if compresses else meta.matrices
     inputs = find_data(data, eval_data, settings, source.positions, capped=bool(settings.train_tokens))
     run = start_run("adapt", source, settings, out, inputs.files)
     if settings.fits:
@@ -90,6 +93,7 @@ def adapt(
         return replace(plan, output_bytes=size)
 
     base, trials, notes = run.load(plan.streams), list[Trial](), splits.notes
+    check_network(base, compresses)
     present = Zeros.of(base).sparsity(matrices)
     if keeps_zeros := _keeps_zeros(settings, base, present):
         notes.append(f"{source.name} already has {present:.1%} zeros; they were kept where they are.")
@@ -98,14 +102,15 @@ def adapt(
     if settings.prunes and not (keeps_zeros or settings.searches):
         refuse_fewer_zeros(present, settings.pattern)
         settings = settings.model_copy(update={"sparsity": settings.pattern})
-    with run.resumable(settings, splits.fingerprint()) as state:
+    with reporting_to(settings.report_to, run.out), run.resumable(settings, splits.fingerprint()) as state:
         splits = with_general_text(splits, base, settings, trains=True)
+        splits = with_replay(splits, base, source, replay_fraction(settings, source, splits), settings.seed)
         scores = Scoreboard(run, splits, base, settings.seed, settings.searches)
         if new_tokens := distributed.broadcast_result(partial(unlearnt_stops, base, splits.training, splits.encoder)):
             notes.append(f"The model could not end a turn, so {source.tokenizer.decode(new_tokens)} was trained.")
         del base
         examples = splits.recipe_data(new_tokens)
-        dense = recipe_steps(with_defaults(asked.model_copy(update={"recipe": "dense"}), meta.config.hidden_size))
+        dense = recipe_steps(with_defaults(asked.model_copy(update={"recipe": "dense"}), meta.width))
         name, reference = _reference(settings, _steps(settings, keeps_zeros, fit), dense)
         if reference and splits.test:
             scores.add(name, run_recipe(run.load(plan.streams), reference, examples, state).network)

@@ -12,9 +12,11 @@ from torch import Tensor
 from sparsexpert.analysis.measures import against_base, between_adapters, between_masks
 from sparsexpert.analysis.subspaces import compact
 from sparsexpert.errors import SparsexpertError
-from sparsexpert.formats.adapter import CONFIG, SUBFOLDER, WEIGHTS, SavedAdapter, read_adapter
+from sparsexpert.formats.adapter import SUBFOLDER, SavedAdapter, read_adapter
 from sparsexpert.formats.manifest import read_run_log
-from sparsexpert.models.loading import ModelSource, locate
+from sparsexpert.models.loading import ModelSource
+from sparsexpert.models.locating import locate, on_hub
+from sparsexpert.models.merging import CONFIG, WEIGHTS
 from sparsexpert.models.structure import Matrix
 from sparsexpert.models.zeros import sparsity
 from sparsexpert.reports.pages import analysis_page
@@ -53,7 +55,7 @@ def _base(adapters: dict[str, SavedAdapter], model: Any, tokenizer: Any) -> Mode
     if not first.base or len({adapter.base for adapter in adapters.values()}) > 1:
         raise SparsexpertError(f"The adapters do not name one base model. {hint}")
     try:
-        return ModelSource(first.base, revision=first.revision)
+        return ModelSource(first.base, revision=first.revision if on_hub(first.base) else None)
     except SparsexpertError as error:
         raise SparsexpertError(f"{error} {hint}") from None
 

@@ -12,7 +12,8 @@ from sparsexpert.settings.commands import ChatSettings, GenerateSettings
 
 def chat(model: Any, *, tokenizer: Any = None, config: str | Path | None = None, **options: Any) -> Conversation:
     """Open a conversation; call its `reply` with each turn. `options` are those of `ChatSettings`."""
-    settings, source = validate(ChatSettings, options, config), checked_source(model, tokenizer)
+    settings = validate(ChatSettings, options, config)
+    source = checked_source(model, tokenizer, settings.revision)
     if not source.tokenizer.chat_template:
         raise SparsexpertError(f"{source.name} has no chat template; use `generate`, or adapt it on chats.")
     generating = narrowed(GenerateSettings, settings)

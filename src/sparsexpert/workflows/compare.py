@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from sparsexpert import progress
+from sparsexpert.calibration.checking import check_network
 from sparsexpert.compression.allocation import chosen_matrices, refuse_fewer_zeros
 from sparsexpert.data.sources import Source
 from sparsexpert.data.tasks import digest
@@ -16,7 +17,6 @@ from sparsexpert.evaluation.answers import Sampler
 from sparsexpert.evaluation.perplexity import protocol_of
 from sparsexpert.experiments.comparison import against_dense, comparison_rows, measure_row
 from sparsexpert.hardware.devices import choose_device, choose_dtype
-from sparsexpert.models.families import refuse_mixture
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.zeros import sparsity
 from sparsexpert.reports.pages import compare_page
@@ -46,28 +46,26 @@ def compare(
 
     `options` are those of `CompareSettings`.
     """
-    settings, source = validate(CompareSettings, options, config), ModelSource(model, tokenizer)
+    settings = validate(CompareSettings, options, config)
+    source = ModelSource(model, tokenizer, settings.revision)
     folder, device, meta, seed = output_path(out), choose_device(settings.device), source.meta_model(), settings.seed[0]
     dtype, trains = choose_dtype(settings.dtype, device), bool(settings.recipe)
-    if trains:
-        refuse_mixture(source.config, "--recipe")
     plain = source.plain_dtype(dtype, settings.dtype is not None) if settings.size else dtype
     sized = {str(size): checked_fit(source, plain, size).step for size in settings.size}
     for pattern in settings.sparsity:
         chosen_matrices(meta, SparsityOptions(sparsity=pattern))
-    rows = list(dict.fromkeys(comparison_rows(settings, meta.config.hidden_size, sized)))
+    rows = list(dict.fromkeys(comparison_rows(settings, meta.width, sized)))
     inputs = find_data(data, eval_data, settings, source.positions, capped=bool(settings.train_tokens or not trains))
     if settings.suite and not inputs.eval_data:
         inputs = replace(inputs, eval_data=[Source("test text", content=inputs.suite.documents)])
-    check_resumable(
-        folder, STUDY_FOLDER, settings.resume, settings.overwrite, [*inputs.files, *filter(None, [source.folder])]
-    )
+    check_resumable(folder, STUDY_FOLDER, settings.resume, settings.overwrite, [*inputs.files, *source.folders])
     check_space(folder, 3 * dtype.itemsize * meta.model.num_parameters())
 
     splits = load_splits(source, inputs, narrowed(SplitOptions, settings, seed=seed, trains=trains), settings)
     if not splits.test:
         raise SparsexpertError("There is too little data to hold any out; give more, or --eval-data.")
     base = source.load(device, dtype)
+    check_network(base, replay=True)
     if any(row.sparsity and row.sparsity not in sized for row in rows):
         refuse_fewer_zeros(sparsity(base), min(settings.sparsity, key=lambda pattern: pattern.fraction))
     new_tokens = unlearnt_stops(base, splits.training, splits.encoder) if trains else []

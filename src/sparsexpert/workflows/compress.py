@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from sparsexpert import distributed
+from sparsexpert.calibration.checking import check_network
 from sparsexpert.compression.allocation import chosen_matrices, refuse_fewer_zeros
 from sparsexpert.experiments.bound_search import search_size
-from sparsexpert.models.families import refuse_mixture
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.zeros import Zeros
 from sparsexpert.planning.demands import for_compress
@@ -25,6 +25,7 @@ from sparsexpert.settings.groups import SplitOptions
 from sparsexpert.training.executor import run_recipe
 from sparsexpert.training.launcher import check_launcher
 from sparsexpert.training.recipes import compress_steps
+from sparsexpert.training.trackers import reporting_to
 
 
 @takes_dry_run
@@ -43,8 +44,8 @@ def compress(
 
     `model` and `data` are as for `prune`. `options` are those of `CompressSettings`.
     """
-    settings, source = validate(CompressSettings, options, config), ModelSource(model, tokenizer)
-    refuse_mixture(source.config, "`compress`")
+    settings = validate(CompressSettings, options, config)
+    source = ModelSource(model, tokenizer, settings.revision)
     if settings.distill_tokens:
         check_launcher()
     meta = source.meta_model()
@@ -59,9 +60,10 @@ def compress(
         return replace(plan, output_bytes=fit.step.size)
 
     base, trials, offload = run.load(plan.streams), list[Trial](), plan.streams or not settings.distill_tokens
+    check_network(base, replay=True)
     if settings.sparsity:
         refuse_fewer_zeros(Zeros.of(base).sparsity(matrices), settings.sparsity)
-    with run.resumable(settings, splits.fingerprint()) as state:
+    with reporting_to(settings.report_to, run.out), run.resumable(settings, splits.fingerprint()) as state:
         splits = with_general_text(splits, base, settings, trains=False)
         scores = Scoreboard(run, splits, base, settings.seed, settings.searches)
         del base

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from sparsexpert import distributed, progress
+from sparsexpert.calibration.checking import check_network
+from sparsexpert.compression.allocation import refuse_obstacle
 from sparsexpert.compression.domain_statistics import gather_domain, statistics_bytes
 from sparsexpert.data.batches import count_tokens
 from sparsexpert.data.sources import as_sources
@@ -45,12 +47,12 @@ def _index_for(path: Path, name: str, model: Any, tokenizer: Any, settings: AddS
     if is_store(path) and (model is None or Store.open(path).names):
         index = Store.open(path).index
         _check_addition(index, path, name, settings, index.fingerprint)
-        return index, store_model(Store(path, index), model, tokenizer)
+        return index, store_model(Store(path, index), model, tokenizer, settings.revision)
     if model is None:
         raise SparsexpertError(f"{path} is not a store yet; name its base model with --model.")
     check_vacant(path, STORE_FOLDER, True, "STORE")
     check_writable(path, "STORE")
-    source = ModelSource(model, tokenizer)
+    source = ModelSource(model, tokenizer, settings.revision)
     return new_index(source, settings.method or "refit", settings.sum_only), source
 
 
@@ -107,6 +109,7 @@ def add(
         return Store.open(path).summary()
     index, source = _index_for(path, name, model, tokenizer, settings)
     method, meta, dtype = METHODS[index.method], source.meta_model(), choose_dtype(settings.dtype, device)
+    refuse_obstacle(meta)
     splits = load_splits(source, DataInputs(as_sources(data)), narrowed(SplitOptions, settings, no_eval=True))
     examples, size = splits.calibration, statistics_bytes(meta, method)
     domain = Domain(name, count_tokens(examples), splits.encoder.window, splits.sources)
@@ -114,10 +117,11 @@ def add(
     plan = check_plan(settings, path, device, for_add(sizes, method, domain.tokens))
     if settings.dry_run:
         return plan
+    check_network(network := source.load(device, dtype, offload=True), replay=True)
     replacing = " in place of the old sum" if index.sum_only and index.domains else ""
     progress.note(f"Writing {size / 1e6:,.1f} MB of statistics{replacing}.")
     with resumable(
         path, settings, name=name, model=index.fingerprint, data=fingerprint(examples), dtype=str(dtype)
     ) as state:
-        blocks = gather_domain(source.load(device, dtype, offload=True), method, examples, state)
+        blocks = gather_domain(network, method, examples, state)
         return distributed.broadcast_result(lambda: _commit(path, index, source, domain, blocks).summary(splits.notes))

@@ -59,7 +59,7 @@ def build(
     weights, method = _weights(opened, settings.domain), METHODS[opened.index.method]
     if not opened.names:
         raise SparsexpertError(f"{store} holds no domain; add one first.")
-    source = store_model(opened, model, tokenizer)
+    source = store_model(opened, model, tokenizer, settings.revision)
     matrices = chosen_matrices(source.meta_model(), settings)
     if settings.fits and Need.FISHER not in method.needs:
         raise SparsexpertError(

@@ -76,15 +76,13 @@ def study(
     `StudySettings`. The folder `out` receives study.json, plots and report.html.
     """
     settings, folder = validate(StudySettings, options, config), output_path(out)
-    pairs, source = _paired(data, eval_data, settings.one_order), ModelSource(model, tokenizer)
+    pairs, source = _paired(data, eval_data, settings.one_order), ModelSource(model, tokenizer, settings.revision)
     device, meta = choose_device(settings.device), source.meta_model()
     dtype = choose_dtype(settings.dtype, device)
     for sparsity in settings.sparsity:
         chosen_matrices(meta, SparsityOptions(sparsity=sparsity))
     inputs = [file for given in pairs.values() for file in given.files]
-    if not check_resumable(
-        folder, STUDY_FOLDER, settings.resume, settings.overwrite, [*inputs, *filter(None, [source.folder])]
-    ):
+    if not check_resumable(folder, STUDY_FOLDER, settings.resume, settings.overwrite, [*inputs, *source.folders]):
         check_space(
             folder, len(pairs) * sum(statistics_bytes(meta, METHODS[m]) for m in settings.method if m in ACCUMULATING)
         )

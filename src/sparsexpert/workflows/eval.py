@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from sparsexpert.calibration.checking import check_network
 from sparsexpert.data.corpus import read
 from sparsexpert.data.prompts import PromptFormat, choose_format
 from sparsexpert.data.sources import Source, as_sources
@@ -21,6 +22,7 @@ from sparsexpert.evaluation.perplexity import EVAL_TOKENS, Losses, protocol_of, 
 from sparsexpert.formats.manifest import read_manifest, read_seen, saved_format
 from sparsexpert.hardware.devices import choose_device, choose_dtype
 from sparsexpert.models.loading import ModelSource
+from sparsexpert.models.locating import on_hub
 from sparsexpert.models.structure import Network
 from sparsexpert.models.zeros import sparsity
 from sparsexpert.planning.demands import fits_whole
@@ -62,7 +64,9 @@ def eval(
     settings, data = validate(EvalSettings, options, config), as_sources(data)
     if not models or not (data or settings.suite):
         raise SparsexpertError("eval needs at least one model, and --data or --suite.")
-    device, sources = choose_device(settings.device), [ModelSource(model, tokenizer) for model in models]
+    device, remote = choose_device(settings.device), list(map(on_hub, models))
+    revisions = [settings.revision if own or not any(remote) else None for own in remote]
+    sources = [ModelSource(model, tokenizer, revision) for model, revision in zip(models, revisions, strict=True)]
     positions = min(source.positions for source in sources)
     given = find_data(data or None, None, settings, positions, capped=False)
     out = settings.predictions and output_path(settings.predictions, "--predictions")
@@ -99,6 +103,7 @@ def eval(
         for index, (source, prompts, text) in enumerate(zip(sources, formats, texts, strict=True)):
             sizes, found = Footprint(source.meta_model(), device, dtype, window), []
             network = source.load(device, dtype, not fits_whole(sizes, sizes.one_pass))
+            check_network(network, replay=False)
             for task in tasks:
                 encoder = Encoder(source.tokenizer, window, prompts)
                 score, answers, cut = state.once(f"{index}: {task.name}", partial(_answer, network, encoder, task))

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from sparsexpert.calibration.checking import check_network
 from sparsexpert.calibration.fisher import FISHER_FRACTION
 from sparsexpert.calibration.statistics import Statistics, with_fisher
 from sparsexpert.compression.allocation import Allocation
@@ -15,7 +16,7 @@ from sparsexpert.data.prompts import PromptFormat, choose_format
 from sparsexpert.data.sources import as_sources
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.evaluation.perplexity import fingerprint
-from sparsexpert.formats.manifest import Manifest, read_manifest, read_seen, saved_format
+from sparsexpert.formats.manifest import Manifest, read_held_out, read_manifest, read_seen, saved_format
 from sparsexpert.formats.writers import SaveRequest
 from sparsexpert.methods.block_rounding import BLOCKS
 from sparsexpert.methods.quantisation import quantisation_method
@@ -63,7 +64,8 @@ def export(
 
     `data` lets 8- and 4-bit formats compensate for their rounding, and some of it is held out to show the result.
     """
-    settings, source = validate(ExportSettings, options, config), ModelSource(model, tokenizer)
+    settings = validate(ExportSettings, options, config)
+    source = ModelSource(model, tokenizer, settings.revision)
     inputs = DataInputs(as_sources(data), as_sources(eval_data))
     form, bits = FORMATS[settings.format], settings.bit_width
     has_data, meta = bool(inputs.data or inputs.eval_data), source.meta_model()
@@ -89,6 +91,8 @@ def export(
         return plan
 
     network, prompts, packed, notes = run.load(offload=True), saved_format(source), None, splits.notes if splits else []
+    if splits:
+        check_network(network, replay=True)
     zeros = Zeros.of(network)
     if settings.system is not None:
         prompts = choose_format(prompts, source.tokenizer, Columns(system=settings.system))
@@ -122,5 +126,5 @@ def export(
         run.out, settings.format, zeros.sparsity(), size, dense, run.seconds, comparison, notes, samples
     )
     if seen := splits.seen if splits else read_seen(source):
-        write_run(run.out, result, seen)
+        write_run(run.out, result, seen, scores.held_out if scores else read_held_out(source))
     return replace(result, notes=notes + push(run.out, settings))

@@ -108,11 +108,11 @@ def generate(
     if (prompt is None) == (data is None) or (data is None) != (out is None):
         raise SparsexpertError("Give either --prompt, or --data and --out FILE.jsonl.")
     if out is not None:
-        return _answer_file(checked_source(model, tokenizer), data, output_path(out), settings)
+        return _answer_file(checked_source(model, tokenizer, settings.revision), data, output_path(out), settings)
     if settings.max_rows:
         raise SparsexpertError("--max-rows counts the rows of --data; leave it out.")
     if not isinstance(prompt, str):
         raise SparsexpertError('The prompt must be a text; for messages, pass data=[{"messages": ...}] and out=.')
-    source = checked_source(model, tokenizer)
+    source = checked_source(model, tokenizer, settings.revision)
     generator = Generator(source, settings, generation_format(source, settings))
     return generator.generate(generator.encode(Chat((Message("user", prompt),))), on_text)

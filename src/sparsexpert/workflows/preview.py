@@ -44,7 +44,7 @@ def preview(
         from sparsexpert.models.loading import ModelSource  # transformers is slow to import
         from sparsexpert.runs.data_splits import with_saved_columns
 
-        source = ModelSource(model, tokenizer)
+        source = ModelSource(model, tokenizer, settings.revision)
         settings, sources = with_saved_columns(settings, source, sources)
     corpus = read(sources, settings, _SAMPLE_TOKENS)
     records, counts = corpus.records, None

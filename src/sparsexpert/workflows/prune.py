@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from sparsexpert import distributed
+from sparsexpert.calibration.checking import check_network
 from sparsexpert.compression.allocation import chosen_matrices, refuse_fewer_zeros
 from sparsexpert.experiments.bound_search import search_sparsity
-from sparsexpert.models.families import refuse_mixture
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.zeros import Zeros
 from sparsexpert.planning.demands import for_prune
@@ -22,6 +22,7 @@ from sparsexpert.settings.groups import SplitOptions
 from sparsexpert.training.executor import run_recipe
 from sparsexpert.training.launcher import check_launcher
 from sparsexpert.training.recipes import recipe_steps
+from sparsexpert.training.trackers import reporting_to
 
 
 @takes_dry_run
@@ -41,9 +42,9 @@ def prune(
     `model` is a Hub id, a folder, or a live model with its `tokenizer`; a live model is copied, not changed. `data` is
     a path, a list of paths, a list of rows or a `datasets.Dataset`. `options` are those of `PruneSettings`.
     """
-    settings, source = validate(PruneSettings, options, config), ModelSource(model, tokenizer)
+    settings = validate(PruneSettings, options, config)
+    source = ModelSource(model, tokenizer, settings.revision)
     if settings.distill_tokens:
-        refuse_mixture(source.config, "--distill-tokens")
         check_launcher()
     matrices = chosen_matrices(source.meta_model(), settings)
     inputs = find_data(data, eval_data, settings, source.positions, capped=True)
@@ -54,10 +55,11 @@ def prune(
         return plan
 
     base, trials, offload = run.load(plan.streams), list[Trial](), plan.streams or not settings.distill_tokens
+    check_network(base, replay=True)
     if not settings.searches:
         refuse_fewer_zeros(Zeros.of(base).sparsity(matrices), settings.pattern)
         settings = settings.model_copy(update={"sparsity": settings.pattern})
-    with run.resumable(settings, splits.fingerprint()) as state:
+    with reporting_to(settings.report_to, run.out), run.resumable(settings, splits.fingerprint()) as state:
         splits = with_general_text(splits, base, settings, trains=False)
         scores = Scoreboard(run, splits, base, settings.seed, settings.searches)
         del base

@@ -25,7 +25,7 @@ def open_server(model: Any, tokenizer: Any, settings: ServeSettings) -> Iterator
 
     bound, access, url = listen(settings)
     with bound:
-        source = checked_source(model, tokenizer)
+        source = checked_source(model, tokenizer, settings.revision)
         prompt_format = generation_format(source, narrowed(Columns, settings))
         with closing(Service(source, settings, prompt_format, dated=not saved_format(source))) as service:
             server = create_server(service, access)

@@ -19,7 +19,8 @@ from sparsexpert.settings.commands import SpeedSettings
 
 def speed(model: str | Path, *, config: str | Path | None = None, **options: Any) -> SpeedResult:
     """Time a model beside a dense one of its shape in stock transformers. `options` are those of `SpeedSettings`."""
-    settings, source = validate(SpeedSettings, options, config), checked_source(model)
+    settings = validate(SpeedSettings, options, config)
+    source = checked_source(model, None, settings.revision)
     if settings.prompt_tokens + settings.max_new_tokens >= source.positions:
         raise SparsexpertError(f"The model has {source.positions:,} positions; lower --prompt-tokens.")
     ours, notes = open_model(source, settings), []
