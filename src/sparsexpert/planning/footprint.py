@@ -71,7 +71,8 @@ class Footprint:
         """Return the memory that pruning takes beside the weights, or only gathering the statistics for it."""
         block, own = self._block, tokens // distributed.world_size()
         tracks = bool(Need.DRIFT in needs and solves and tokens)
-        largest, squares = max(m.weight.numel() for m in block.matrices), [g.channels**2 for g in block.groups]
+        largest = max((matrix.weight.numel() for matrix in block.matrices), default=0)
+        squares = [group.channels**2 for group in block.groups]
         work = largest * (5 + 8 * (Need.FISHER in needs)) * solves
         if Need.HESSIAN in needs:
             work += 4 * max(squares) + (max(squares) if tracks and not block.mixture else sum(squares))
@@ -87,7 +88,7 @@ class Footprint:
     def training(self, rank: int) -> Sizes:
         """Return the least memory that training takes beside the weights: with every block recomputed."""
         adapters = 16 * rank * sum(sum(matrix.weight.shape) for matrix in self.meta.matrices)
-        merging = 12 * max(matrix.weight.numel() for matrix in self._block.matrices)
+        merging = 12 * max((matrix.weight.numel() for matrix in self._block.matrices), default=0)
         inputs = self._stream(self.window) * len(self.meta.blocks)
         return {"lower --rank": adapters, WEIGHTS: merging, WINDOW: inputs + self.one_pass}
 

@@ -51,10 +51,12 @@ def _batched_attention(
 AttentionInterface.register(_NAME, _batched_attention)
 
 
-def next_logits(model: Any, ids: Tensor, cache: Any) -> tuple[Tensor, Any]:
-    """Return the float32 (rows, vocabulary) logits after (rows, length) tokens, and the cache if the model has one."""
+def next_logits(model: Any, ids: Tensor, cache: Any, cached: int) -> tuple[Tensor, Any]:
+    """Return the float32 (rows, vocabulary) logits after tokens that follow `cached` ones, and any cache."""
     keyword = cache_keyword(model)
-    given = {keyword: cache, "use_cache": True} if keyword else {}
+    given: dict[str, Any] = {keyword: cache, "use_cache": True} if keyword else {}
+    if takes(model, "position_ids"):  # as `generate` does, since not every model counts what its cache holds
+        given["position_ids"] = torch.arange(cached, cached + ids.shape[1], device=ids.device).expand_as(ids)
     output = model(input_ids=ids, **given, **{"logits_to_keep": 1} if takes(model, "logits_to_keep") else {})
     return output.logits[:, -1].float(), output.get(keyword)
 
@@ -79,7 +81,8 @@ class BatchedModel:
         if context.cached <= self._short < len(context.tokens) or not continues:
             context.cached, most = 0, len(context.tokens)
         ids = context.tokens[context.cached : context.cached + most]
-        logits, context.cache = next_logits(self._model, self._tensor(ids), context.cache if context.cached else None)
+        cache = context.cache if context.cached else None
+        logits, context.cache = next_logits(self._model, self._tensor(ids), cache, context.cached)
         context.cached += len(ids)
         return logits[0].cpu().numpy()
 

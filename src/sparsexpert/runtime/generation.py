@@ -40,7 +40,8 @@ def generate_general_text(
             ids = [torch.full((len(draws), 1), (start or [end])[0], device=network.device)]
             cache = None
             for draw in draws.T.contiguous().to(network.device):
-                logits, cache = next_logits(network.model, torch.cat(ids, 1) if cache is None else ids[-1], cache)
+                cached = 0 if cache is None else len(ids) - 1
+                logits, cache = next_logits(network.model, torch.cat(ids[cached:], 1), cache, cached)
                 logits[:, end] = -torch.inf
                 cumulative = logits.softmax(-1).cumsum(-1)
                 ids.append(torch.searchsorted(cumulative, draw[:, None] * cumulative[:, -1:]))
