@@ -20,30 +20,34 @@ def _percent(estimate):
     )
 
 
-def _suite(bench, name):
+def _entries(bench, name, recipe, *sparsities):
+    """Rows that an earlier call has measured, the base model's and the dense LoRA's, are kept by --resume."""
     out = bench.work / f"suite_{name}"
     command = [*SPARSEXPERT, "compare", SMALL, "--suite", name, "--data-dir", bench.options.data / "tasks", "--resume"]
-    command += [f"--recipe={recipe}" for recipe in ("refit", "lora-then-prune", "efficientxpert")]
-    command += ["--ablate=pbs", "--sparsity=0.4", "--sparsity=0.5", "--train-tokens", TRAIN_TOKENS, "--seq-len", WINDOW]
-    command += ["--batch-size=4", "--max-rows", ROWS, "--max-new-tokens=48", "--eval-tokens=4096", "--out", out]
-    measure([*command, "--epochs", EPOCHS], out.with_suffix(".log"))
-    entries = json.loads((out / "compare.json").read_text())["entries"]
+    command += [*(f"--suite-task={task}" for task in TASKS[name]), *(f"--sparsity={zeros}" for zeros in sparsities)]
+    command += ["--recipe", recipe, "--train-tokens", TRAIN_TOKENS, "--calib-tokens=8192", "--seq-len", WINDOW]
+    command += ["--batch-size=4", "--max-rows", ROWS, "--eval-tokens=4096", "--epochs", EPOCHS, "--out", out]
+    measure(command, out.with_suffix(".log"))
+    return json.loads((out / "compare.json").read_text())["entries"]
+
+
+def _suite(bench, name):
+    entries = _entries(bench, name, "refit", 0.4, 0.5) + _entries(bench, name, "efficientxpert", 0.4)[2:]
     tasks = entries[0]["tasks"]
-    header(
-        "Model", "Zeros", *(task["task"] for task in tasks), "Relative", "Learnt tasks only", "Perplexity", "Entropy"
-    )
+    header("Model", "Zeros", *(task["task"] for task in tasks), "Relative", "Perplexity", "Entropy")
     row(
         "majority class",
         "",
         *(f"{100 * task['majority']:.1f}" if task["majority"] else "" for task in tasks),
-        *[""] * 4,
+        *[""] * 3,
     )
     for entry in entries:
         scores = [_percent(next(iter(task["metrics"].values()))) for task in entry["tasks"]]
-        relative = [_percent((entry["relative"] or {}).get(key)) for key in ("every_task", "learnt_tasks")]
+        relative = _percent((entry["relative"] or {}).get("learnt_tasks"))
         entropy = [step["entropy"] for step in entry["log"] if "entropy" in step and step["epoch"] >= EPOCHS - 1]
         last = fmean(entropy) if entropy else ""
-        row(entry["name"], entry["sparsity"] or "", *scores, *relative, entry["score"]["perplexity"], last)
+        row(entry["name"], entry["sparsity"] or "", *scores, relative, entry["score"]["perplexity"], last)
+    print("\nNot learnt by the dense LoRA:", ", ".join(entries[1]["relative"]["left_out"]) or "none")
 
 
 def health(bench):
