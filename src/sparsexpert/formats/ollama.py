@@ -12,7 +12,7 @@ from sparsexpert.data.records import Chat, Message
 from sparsexpert.data.tokens import Encoder
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.formats.embedded_template import embedded_template
-from sparsexpert.formats.gguf import About, check_model, column_groups, context_length, fixed_bytes, write_gguf
+from sparsexpert.formats.gguf import About, column_groups, context_length, fixed_bytes, write_gguf
 from sparsexpert.formats.manifest import read_manifest
 from sparsexpert.formats.writers import SaveRequest, save_other_files
 from sparsexpert.models.loading import GGUF_FILE, ModelSource
@@ -108,8 +108,7 @@ def _modelfile(source: ModelSource, encoder: Encoder) -> str:
 
 
 def gguf_layout(source: ModelSource, dtype: torch.dtype, bits: int | None, prompts: PromptFormat | None) -> BlockLayout:
-    """Return llama.cpp's types, or refuse a model whose folder could not be written."""
-    check_model(source)
+    """Return llama.cpp's types, or refuse a model whose Modelfile could not be written."""
     _modelfile(source, encoder := _encoder(source, prompts))
     fixed = fixed_bytes(source.meta_model(), _about(source, encoder)) + _TRAINED_FORMAT
     return BlockLayout(
