@@ -8,7 +8,7 @@ from unittest.mock import patch
 import peer_llama
 import torch
 from harness import CALIBRATION, HERE, MEDIUM, SMALL, SPARSEXPERT, Bench, header, row
-from protocol import CALIBRATION_WINDOWS, WINDOW, perplexities
+from protocol import CALIBRATION_WINDOWS, WINDOW
 
 import sparsexpert
 from sparsexpert.compression import sizing
@@ -53,13 +53,7 @@ ABLATIONS = {
 
 
 def _scores(bench, folder, *domains):
-    return [
-        bench.once(
-            f"{Path(folder).name}_on_{name}",
-            lambda name=name: perplexities(folder, [bench.text(name, "test")], "float32")[0],
-        )
-        for name in domains
-    ]
+    return [bench.perplexity(folder, name) for name in domains]
 
 
 def fit(bench, megabytes, domain="health", model=SMALL, variant="", changed=nullcontext):

@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from protocol import CALIBRATION_WINDOWS, WINDOW
+from protocol import CALIBRATION_WINDOWS, WINDOW, perplexities
 
 HERE = Path(__file__).parent
 SMALL, MEDIUM, GPT2 = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M", "distilbert/distilgpt2"
@@ -86,6 +86,16 @@ class Bench:
             return measure([*command, out], self.work / f"{key}.log", limit)
 
         return out, self.once(key, afresh)
+
+    def perplexity(self, model, domain="health"):
+        """Score a transformers model on a domain's test file, in float32."""
+        test = [self.text(domain, "test")]
+        return self.once(f"{Path(model).name}_on_{domain}", lambda: perplexities(model, test, "float32")[0])
+
+    def unpacked(self, folder):
+        """Return a folder with the dequantised weights, for stock transformers."""
+        command = [*SPARSEXPERT, "export", folder, "--format=hf", "--dtype=float32", "--out"]
+        return self.run(f"{folder.name}_hf", command)[0]
 
     def prune(self, method, domain="health", sparsity="0.5", model=SMALL, options=(), peer=False):
         key = "_".join(map(str, ["peer" if peer else "ours", Path(model).name, method, domain, sparsity, *options]))

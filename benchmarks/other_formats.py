@@ -6,8 +6,9 @@ from functools import partial
 from pathlib import Path
 
 import peer_llama
+import torch
 from harness import CALIBRATION, HERE, SMALL, SPARSEXPERT, Bench, header, row
-from protocol import SCORED_WINDOWS, WINDOW, perplexities, windows
+from protocol import SCORED_WINDOWS, WINDOW, windows
 from transformers import AutoTokenizer
 
 LARGE = "HuggingFaceTB/SmolLM2-1.7B"
@@ -18,19 +19,12 @@ TYPES = {
 }
 
 
-def _score(bench, folder):
-    return bench.once(
-        f"{Path(folder).name}_on_health", lambda: perplexities(folder, [bench.text("health", "test")], "float32")[0]
-    )
-
-
 def _ours(bench, model, *options):
     """Return the folder, and the perplexity of its dequantised weights."""
     key = "_".join([Path(model).name, *(option.partition("=")[2] for option in options)])
     command = [*SPARSEXPERT, "compress", model, "--data", bench.text("health"), "--no-eval", *CALIBRATION, *options]
     folder, cost = bench.run(key, [*command, "--out"])
-    plain = bench.run(f"{key}_hf", [*SPARSEXPERT, "export", folder, "--format=hf", "--dtype=float32", "--out"])[0]
-    return folder, _score(bench, plain), cost["seconds"]
+    return folder, bench.perplexity(bench.unpacked(folder)), cost["seconds"]
 
 
 def _in_llama_cpp(bench, model, file):
@@ -38,26 +32,26 @@ def _in_llama_cpp(bench, model, file):
     tokenizer, text = AutoTokenizer.from_pretrained(model), bench.work / "health-test.txt"
     text.write_text(tokenizer.decode(windows(tokenizer, bench.text("health", "test"), SCORED_WINDOWS).flatten()))
     done = subprocess.run(
-        ["llama-perplexity", "-m", file, "-f", text, "-c", str(WINDOW)], capture_output=True, text=True
+        ["llama-perplexity", "-m", file, "-f", text, "-c", str(WINDOW), "-t", str(torch.get_num_threads())],
+        capture_output=True,
+        text=True,
     )
     return float(re.findall(r"\[\d+\]([\d.]+)", done.stdout + done.stderr)[-1])
 
 
 def gguf(model, bench):
     name, (matched, others), peers = Path(model).name, TYPES[model], {}
-    whole = bench.run(f"{name}_F16", [*SPARSEXPERT, "export", model, "--format=gguf", "--out"])[0] / "model.gguf"
-    if not (importance := bench.work / f"{name}_importance.gguf").exists():
-        peer_llama.importance_matrix(model, whole, [bench.text("health")], importance)
+    whole, importance = peer_llama.prepare(bench, model)
 
     def own(file):
         return bench.once(f"{file.parent.name}_in_llama", lambda: _in_llama_cpp(bench, model, file))
 
     header(name, "MB", "Health", "Of the best peer's loss", "In llama.cpp", "Seconds")
-    row("F16", whole.stat().st_size / 1e6, dense := _score(bench, model), "", own(whole), "")
+    row("F16", whole.stat().st_size / 1e6, dense := bench.perplexity(model), "", own(whole), "")
     for kind in (*matched, *others):
         out = bench.work / f"{name}_llama_{kind}"
         bench.once(out.name, partial(peer_llama.quantise, model, whole, importance, kind, None, out))
-        peers[kind] = (out / "quantised.gguf").stat().st_size, _score(bench, out)
+        peers[kind] = (out / "quantised.gguf").stat().st_size, bench.perplexity(out)
         row(kind, peers[kind][0] / 1e6, peers[kind][1], "", "", "")
     for size in (peers[kind][0] for kind in matched):
         folder, score, seconds = _ours(bench, model, "--format=gguf", f"--size={size}B")
@@ -68,7 +62,7 @@ def gguf(model, bench):
 def integers(bench):
     """Four bits in symmetric groups of 64, with the embedding in 16 bits."""
     header("compressed-tensors", "Health", "Seconds")
-    row("dense", _score(bench, SMALL), "")
+    row("dense", bench.perplexity(SMALL), "")
     row("ours", *_ours(bench, SMALL, "--format=compressed-tensors", "--bits=4")[1:])
     autoround = [bench.options.autoround, HERE / "peer_autoround.py", SMALL, bench.text("health"), 4]
     for name, make in {
@@ -76,7 +70,7 @@ def integers(bench):
         "AutoRound": lambda: bench.run("autoround_4", autoround),
     }.items():
         folder, cost = make()
-        row(name, _score(bench, folder), cost["seconds"])
+        row(name, bench.perplexity(folder), cost["seconds"])
 
 
 if __name__ == "__main__":

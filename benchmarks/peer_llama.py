@@ -4,11 +4,14 @@ Its K and IQ types need widths that 256 divides. On narrower models most tensors
 case is measured too: four rows are folded into one, with the importance matrix tiled to match.
 """
 
+import shutil
 import subprocess
+from pathlib import Path
 
 import gguf
 import numpy as np
 import torch
+from harness import SPARSEXPERT
 from protocol import CALIBRATION_WINDOWS, WINDOW, windows
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -53,6 +56,22 @@ def importance_matrix(name, whole, texts, out):
         "-o",
         out,
     )
+
+
+def prepare(bench, model):
+    """Return a model's F16 file, and its importance matrix on health text."""
+    name = Path(model).name
+    whole = bench.run(f"{name}_F16", [*SPARSEXPERT, "export", model, "--format=gguf", "--out"])[0] / "model.gguf"
+    if not (importance := bench.work / f"{name}_importance.gguf").exists():
+        importance_matrix(model, whole, [bench.text("health")], importance)
+    return whole, importance
+
+
+def quantise_as_it_comes(whole, importance, kind, out):
+    """Save a file that llama.cpp runs in `out`, with the config beside it, and return its tensors' bytes."""
+    shutil.copytree(whole.parent, out, ignore=shutil.ignore_patterns("*.gguf"), dirs_exist_ok=True)
+    _run("llama-quantize", "--imatrix", importance, whole, out / whole.name, kind, torch.get_num_threads())
+    return sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(out / whole.name).tensors)
 
 
 def quantise(name, whole, importance, kind, embedding, out):

@@ -18,7 +18,7 @@ COLUMNS = ["--prompt-column", "CHQ", "--completion-column", "Summary", "--system
 PEER = "Q3_K_M", "q4_k"
 
 
-def _split(bench):
+def split(bench):
     lines = (bench.options.data / "tasks/meqsum/meqsum.jsonl").read_bytes().splitlines(True)
     for name, held in (("train", False), ("test", True)):
         (bench.work / f"meqsum-{name}.jsonl").write_bytes(
@@ -95,7 +95,7 @@ def scores(bench, models, sizes, test):
 
 
 def summaries(bench):
-    train, test = _split(bench)
+    train, test = split(bench)
     command = [*SPARSEXPERT, "adapt", MODEL, "--eval-data", test, *COLUMNS]
     dense, dense_cost = bench.run(
         "summaries_dense", [*command, "--data", _without_validation(bench, train), "--recipe=dense", "--out"]
