@@ -16,7 +16,6 @@ from torch import Tensor
 from sparsexpert.kernels.operands import BAND_FIELDS, BaseOperand, Layout
 from sparsexpert.schemes.packed import Packed
 from sparsexpert.schemes.tile_kinds import (
-    CODE_VALUES,
     GROUP_SIZE,
     HAS_BITMAP,
     PLANES,
@@ -24,8 +23,8 @@ from sparsexpert.schemes.tile_kinds import (
     STREAMED_BITS,
     TILE_KINDS,
     TILE_ROWS,
-    TILE_SCALES,
 )
+from sparsexpert.schemes.tiles import CODE_VALUES, TILE_SCALES
 
 #: The most tiles that a program takes at a time.
 STEP = 8

@@ -127,7 +127,7 @@ class MixedBand(Band):
         b, loaded = self.b, iter([self.load(self.words, planes, PLANE * plane) for plane in range(sum(kind.fields))])
         fields = [[next(loaded) for _ in range(width)] for width in kind.fields]
         fields += [[plane] for plane in self._sparse_planes(planes, kind.bits)] if kind.has_bitmap else []
-        if kind.has_trellis:  # see `tile_kinds.level_indices`
+        if kind.has_trellis:  # see `tiles.level_indices`
             (lowest,) = fields[0]
             fields[0] = self._widen([self._delayed(lowest, 1)], [b.xor(lowest, self._delayed(lowest, 2))])
         for width in _LOWER:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from sparsexpert.methods.trellis import RowGrids, viterbi
 from sparsexpert.schemes.masks import take
-from sparsexpert.schemes.tile_kinds import CODE_VALUES, GROUP_SIZE, TILE_KINDS, TILE_ROWS, TILE_SCALES, level_indices
-from sparsexpert.schemes.tiles import OUTLIER_BYTES
+from sparsexpert.schemes.tile_kinds import GROUP_SIZE, TILE_KINDS, TILE_ROWS
+from sparsexpert.schemes.tiles import CODE_VALUES, OUTLIER_BYTES, TILE_SCALES, level_indices
 
 _OUTLIER_BITS = 8 * OUTLIER_BYTES
 #: A row's weights are counted in bins of their logarithm: this many to an octave, from 2 ** _LOWEST up.

@@ -1,4 +1,4 @@
-"""Viterbi's search through the four-state trellis of `tile_kinds.level_indices`, with error feedback on each path."""
+"""Viterbi's search through the four-state trellis of `tiles.level_indices`, with error feedback on each path."""
 
 from typing import NamedTuple
 

@@ -4,8 +4,6 @@ import itertools
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 TILE_ROWS, GROUP_SIZE = 8, 64
 #: The bytes that hold one bit for each weight of a tile.
@@ -15,7 +13,7 @@ MIXED = "mixed"
 
 
 class TileKind(NamedTuple):
-    """How the weights of a tile are coded. A weight is (levels[index] − zero) · unit; see `level_indices`."""
+    """How the weights of a tile are coded. A weight is (levels[index] − zero) · unit; see `tiles.level_indices`."""
 
     #: For each weight, or with a bitmap for each weight that is not zero.
     bits: int
@@ -101,11 +99,8 @@ TILE_KINDS = (
     TileKind(6, False, tuple(range(64)), 32, 0.1),
     TileKind(8, False, tuple(range(256)), 128, 0.03),
 )
-#: (kinds, 256): what each index stands for.
-CODE_VALUES = torch.tensor([[(k.levels[c % len(k.levels)] - k.zero) * k.unit for c in range(256)] for k in TILE_KINDS])
 #: Each row of a tile has one of these scales, in sixteenths.
 SCALE_STEPS = (4, 7, 9, 11, 13, 15, 17, 19, 21, 24, 28, 34, 45, 69, 120, 255)
-TILE_SCALES = torch.tensor(SCALE_STEPS) / 16
 
 _PLAIN = ("int8", "bfloat16", "float16")
 ALL_KINDS: tuple[TileKind | PlainKind, ...] = (*TILE_KINDS, *(PlainKind(d, b) for d in _PLAIN for b in (False, True)))
@@ -119,12 +114,3 @@ PLANES, SCALE_BYTES, STREAMED_BITS, HAS_BITMAP = np.array(
 ).T
 #: The two lowest bits of the index that each state, 2·u[t−2] + u[t−1], reaches by each bit u[t].
 TRELLIS_SUBSETS = ((0, 2), (1, 3), (2, 0), (3, 1))
-
-
-def level_indices(codes: Tensor) -> Tensor:
-    """Return the levels' indices of trellis codes along the last axis. In other kinds a code is its index.
-
-    This is Ungerboeck's four-state code: with u the codes' lowest bits, an index ends in u[t] ⊕ u[t−2], u[t−1].
-    """
-    lowest = torch.nn.functional.pad(codes % 2, (2, 0))
-    return 2 * (codes ^ lowest[..., :-2]) + lowest[..., 1:-1]

@@ -7,15 +7,13 @@ import torch
 from torch import Tensor
 
 from sparsexpert.schemes.tile_kinds import (
-    CODE_VALUES,
     GROUP_SIZE,
     PLANE,
     PLANES,
+    SCALE_STEPS,
     STREAMED_BITS,
     TILE_KINDS,
     TILE_ROWS,
-    TILE_SCALES,
-    level_indices,
 )
 
 #: An outlier is a uint32 position and a bfloat16 value.
@@ -26,6 +24,18 @@ PADDING = 64
 AXIS_HEADER = 4
 _FINEST = 128
 _TRELLIS = torch.tensor([kind.has_trellis for kind in TILE_KINDS])
+#: (kinds, 256): what each index stands for.
+CODE_VALUES = torch.tensor([[(k.levels[c % len(k.levels)] - k.zero) * k.unit for c in range(256)] for k in TILE_KINDS])
+TILE_SCALES = torch.tensor(SCALE_STEPS) / 16
+
+
+def level_indices(codes: Tensor) -> Tensor:
+    """Return the levels' indices of trellis codes along the last axis. In other kinds a code is its index.
+
+    This is Ungerboeck's four-state code: with u the codes' lowest bits, an index ends in u[t] ⊕ u[t−2], u[t−1].
+    """
+    lowest = torch.nn.functional.pad(codes % 2, (2, 0))
+    return 2 * (codes ^ lowest[..., :-2]) + lowest[..., 1:-1]
 
 
 class Axis(NamedTuple):
