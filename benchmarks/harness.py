@@ -13,6 +13,7 @@ from protocol import CALIBRATION_WINDOWS, WINDOW, perplexities
 
 HERE = Path(__file__).parent
 SMALL, MEDIUM, GPT2 = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M", "distilbert/distilgpt2"
+LARGE = "HuggingFaceTB/SmolLM2-1.7B"
 SPARSEXPERT = [sys.executable, "-m", "sparsexpert"]
 CALIBRATION = ["--seq-len", WINDOW, "--calib-tokens", CALIBRATION_WINDOWS * WINDOW]
 

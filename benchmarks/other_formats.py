@@ -7,15 +7,14 @@ from pathlib import Path
 
 import peer_llama
 import torch
-from harness import CALIBRATION, HERE, SMALL, SPARSEXPERT, Bench, header, row
+from harness import CALIBRATION, HERE, LARGE, SMALL, SPARSEXPERT, Bench, header, row
 from protocol import SCORED_WINDOWS, WINDOW, windows
 from transformers import AutoTokenizer
 
-LARGE = "HuggingFaceTB/SmolLM2-1.7B"
 #: For each model: the types whose sizes we take, and further ones that may be better at no greater size.
 TYPES = {
     SMALL: (("IQ4_XS", "Q4_K_M"), ("IQ4_NL", "Q4_K_S", "Q5_0")),
-    LARGE: (("Q3_K_M",), ("IQ3_M", "IQ3_S")),
+    LARGE: (("Q3_K_M",), ("IQ3_M",)),
 }
 
 
@@ -54,7 +53,8 @@ def gguf(model, bench):
         peers[kind] = (out / "quantised.gguf").stat().st_size, bench.perplexity(out)
         row(kind, peers[kind][0] / 1e6, peers[kind][1], "", "", "")
     for size in (peers[kind][0] for kind in matched):
-        folder, score, seconds = _ours(bench, model, "--format=gguf", f"--size={size}B")
+        asked = f"{size // 10**6}MB" if model == LARGE else f"{size}B"
+        folder, score, seconds = _ours(bench, model, "--format=gguf", f"--size={asked}")
         file, best = folder / "model.gguf", min(found for bytes_, found in peers.values() if bytes_ <= size)
         row("ours", file.stat().st_size / 1e6, score, (score - dense) / (best - dense), own(file), seconds)
 

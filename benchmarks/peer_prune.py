@@ -17,7 +17,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 def main(name, text, method, sparsity, out):
     tokenizer = AutoTokenizer.from_pretrained(name)
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    fast = torch.cpu._is_avx512_bf16_supported()  # the type that sparsexpert computes in
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16 if fast else torch.float32)
     rows = windows(tokenizer, Path(text), CALIBRATION_WINDOWS)
     pattern = {"sparsity": 0.5, "mask_structure": sparsity} if ":" in sparsity else {"sparsity": float(sparsity)}
     modifier = {"wanda": WandaPruningModifier, "sparsegpt": SparseGPTModifier, "gptq": GPTQModifier}[method]
