@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,17 +11,9 @@ from transformers import AttentionInterface
 
 from sparsexpert.compat import attention_implementation, cache_keyword, takes
 from sparsexpert.models.families import family_of
+from sparsexpert.runtime.context import Context
 
 _NAME = "sparsexpert_batched"
-
-
-@dataclass(eq=False)
-class Context:
-    """A sequence's tokens, and the KV cache of the first `cached` of them."""
-
-    tokens: list[int]
-    cache: Any = None
-    cached: int = 0
 
 
 def _batched_attention(

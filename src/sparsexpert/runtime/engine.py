@@ -5,7 +5,8 @@ from collections.abc import Collection
 import numpy as np
 
 from sparsexpert.errors import NotFiniteError
-from sparsexpert.runtime.batching import BatchedModel, Context
+from sparsexpert.runtime.batching import BatchedModel
+from sparsexpert.runtime.context import Context
 from sparsexpert.runtime.sampling import Sampling, Token, choose_token
 
 #: A step prefills about this many tokens, so that a long prompt does not hold up the other answers.

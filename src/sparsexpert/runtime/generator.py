@@ -11,7 +11,8 @@ from sparsexpert.data.tokens import Encoder
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.models.loading import ModelSource, token_ids
 from sparsexpert.results import Generation
-from sparsexpert.runtime.batching import BatchedModel, Context
+from sparsexpert.runtime.batching import BatchedModel
+from sparsexpert.runtime.context import Context
 from sparsexpert.runtime.engine import Engine, Request
 from sparsexpert.runtime.loading import open_model
 from sparsexpert.runtime.sampling import Sampling
