@@ -1,5 +1,6 @@
 """A matrix as it is stored and multiplied. docs/packed-format.md has the layout, and this is its plain reference."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -19,6 +20,7 @@ from sparsexpert.schemes.tile_kinds import (
     STREAMED_BITS,
     TILE_KINDS,
     TILE_ROWS,
+    TileKind,
 )
 from sparsexpert.schemes.tiles import AXIS_HEADER, PADDING, Axis, TileCodes, least_bytes, padded_shape
 
@@ -42,9 +44,17 @@ def _by_row(tiles: np.ndarray, groups: int) -> Tensor:
     return torch.from_numpy(bands.swapaxes(1, 2).reshape(len(bands) * TILE_ROWS, -1))
 
 
-def _plane_order(tiles: np.ndarray) -> np.ndarray:
-    """Return (tiles, 64 bytes, 8 bits), or undo that: a byte of a plane holds every eighth column of a row."""
-    return tiles.reshape(-1, TILE_ROWS, 8, 8).swapaxes(2, 3).reshape(-1, PLANE, 8)
+def _by_eighth(codes: Tensor) -> Tensor:
+    """Return a (bands, groups, 8 eighths, 8 rows, 8 columns) view. A plane's byte holds one column of each eighth."""
+    return codes.view(len(codes) // TILE_ROWS, TILE_ROWS, -1, 8, 8).permute(0, 2, 3, 1, 4)
+
+
+def _tiles_by_kind(kinds: np.ndarray, device: torch.device) -> Iterator[tuple[TileKind, Tensor, Tensor]]:
+    """Yield each kind that is there, with the indices of its tiles and of their first planes."""
+    firsts = _exclusive_sum(PLANES[kinds])
+    for number, kind in enumerate(TILE_KINDS):
+        if len(own := np.flatnonzero(kinds == number)):
+            yield kind, torch.from_numpy(own).to(device), torch.from_numpy(firsts[own]).to(device)
 
 
 def _exclusive_sum(counts: np.ndarray) -> np.ndarray:
@@ -65,10 +75,13 @@ def _axis_bytes(axis: Axis) -> np.ndarray:
     return np.concatenate([header, axis.ranks.cpu().numpy(), axis.exponents.cpu().numpy()])
 
 
-def _stored_bits(kinds: np.ndarray, present: np.ndarray) -> np.ndarray:
-    """Return which of (tiles with a bitmap, rows, bits of a code, columns) are in the stream of codes."""
-    bits = STREAMED_BITS[kinds][STREAMED_BITS[kinds] > 0]
-    return present.astype(bool) & (np.arange(bits.max(initial=0)) < bits[:, None])[:, None, :, None]
+def _streamed(kinds: np.ndarray, codes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the tiles with a bitmap, their codes, and which of (tiles, rows, bits of a code, columns) are streamed."""
+    own = np.flatnonzero(HAS_BITMAP[kinds])
+    bits = STREAMED_BITS[kinds[own]]
+    tiles, used = (torch.from_numpy(a).to(codes.device) for a in (own, np.arange(bits.max(initial=0)) < bits[:, None]))
+    sparse = codes.index_select(0, tiles).view(-1, 8, TILE_ROWS, 8).permute(0, 2, 3, 1).reshape(-1, TILE_ROWS, 1, 64)
+    return tiles, sparse, (sparse & 1).view(torch.bool) & used[:, None, :, None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,7 +180,7 @@ class Packed:
 
     def unpack(self) -> Tensor:
         """Return the (rows, columns) matrix: in its own type at 16 bits, else in float32."""
-        return self._unpack_mixed() if self.kind == MIXED else self._unpack_plain()
+        return self.tile_codes(torch.device("cpu")).dequantize() if self.kind == MIXED else self._unpack_plain()
 
     def _unpack_plain(self) -> Tensor:
         tiles, sparse = self.streams["codes"].view("i1" if self.kind == "int8" else "<i2"), HAS_BITMAP[self.kinds] > 0
@@ -182,27 +195,28 @@ class Packed:
             matrix = (in_groups(matrix) * scales.view(torch.bfloat16).float()[..., None]).flatten(1)
         return matrix[: self.rows, : self.columns].clone(memory_format=torch.contiguous_format)
 
-    def _unpack_mixed(self) -> Tensor:
-        kinds, planes = self.kinds, self.streams["planes"].reshape(-1, PLANE)
-        codes, firsts = np.zeros((len(kinds), PLANE, 8), np.uint8), _exclusive_sum(PLANES[kinds])
-        for number, kind in enumerate(TILE_KINDS):
-            first = firsts[kinds == number]
-            found = np.zeros((8, len(first), PLANE), np.uint8)
+    def tile_codes(self, device: torch.device) -> TileCodes:
+        """Undo `pack_mixed`, on a device."""
+        kinds, planes = self.kinds, torch.from_numpy(self.streams["planes"]).view(-1, PLANE).to(device)
+        codes = torch.empty(len(kinds), 8, PLANE, dtype=torch.uint8, device=device)
+        for kind, tiles, first in _tiles_by_kind(kinds, device):
+            own = [planes.index_select(0, first + plane) for plane in range(sum(kind.fields))]
+            found = codes.new_zeros(8, len(first), PLANE)
             for eighth, plane, place, low, width in kind.field_places:
-                found[eighth] |= (planes[first + plane] >> place & 2**width - 1) << low
-            codes[kinds == number] = found.transpose(1, 2, 0)
-        sparse = codes[HAS_BITMAP[kinds] > 0].reshape(-1, TILE_ROWS, 1, GROUP_SIZE)
-        stored = _stored_bits(kinds, sparse)
-        bits = np.zeros(stored.shape, np.uint8)
-        bits[stored] = np.unpackbits(self.streams["codes"], count=np.count_nonzero(stored), bitorder="little")
-        for bit in range(STREAMED_BITS[kinds].max()):
-            sparse[:, :, 0] |= bits[:, :, bit] << bit + 1
-        codes[HAS_BITMAP[kinds] > 0] = sparse.reshape(-1, PLANE, 8)
+                found[eighth] |= (own[plane] >> place & 2**width - 1) << low
+            codes[tiles] = found.transpose(0, 1)
+        tiles, sparse, stored = _streamed(kinds, codes)
+        stream = torch.from_numpy(np.unpackbits(self.streams["codes"], bitorder="little")).to(device)
+        for bit, part in enumerate(codes.new_zeros(stored.shape).masked_scatter_(stored, stream).unbind(2), 1):
+            sparse[:, :, 0] |= part << bit
+        codes[tiles] = sparse.view(-1, PLANE, 8).mT
+        matrix = codes.new_empty(padded_shape(self.rows, self.columns))
+        _by_eighth(matrix).copy_(codes.view(-1, self.groups, 8, TILE_ROWS, 8))
         scales = np.zeros((len(kinds), TILE_ROWS), np.uint8)
         scales[kinds > 0] = _from_nibbles(self.streams["scales"]).reshape(-1, TILE_ROWS)
-        parts = (_by_row(part, self.groups) for part in (scales, _plane_order(codes)))
-        axes, by_band = (self.axis("rows"), self.axis("columns")), torch.from_numpy(kinds.reshape(-1, self.groups))
-        return TileCodes(*axes, by_band, next(parts), next(parts), *self.outlier_list()).dequantize()
+        rows, columns = (Axis(a.ranks.to(device), a.exponents.to(device), *a[2:]) for a in self.axes)
+        parts = torch.from_numpy(kinds).view(-1, self.groups), _by_row(scales, self.groups), matrix
+        return TileCodes(rows, columns, *(part.to(device) for part in (*parts, *self.outlier_list())))
 
 
 def _joined(kinds: np.ndarray, *streams: np.ndarray) -> Tensor:
@@ -211,21 +225,23 @@ def _joined(kinds: np.ndarray, *streams: np.ndarray) -> Tensor:
 
 
 def pack_mixed(tiles: TileCodes) -> Packed:
-    """Return a matrix of mixed tiles as it is stored."""
+    """Return a matrix of mixed tiles as it is stored. Most of the work is done on its device."""
     kinds, groups = tiles.kinds.cpu().numpy().ravel(), tiles.kinds.shape[1]
-    codes, firsts = _plane_order(_by_tile(tiles.codes, groups)), _exclusive_sum(PLANES[kinds])
-    planes = np.zeros((PLANES[kinds].sum(), PLANE), np.uint8)
-    for number, kind in enumerate(TILE_KINDS):
-        chosen, first = codes[kinds == number], firsts[kinds == number]
+    codes = _by_eighth(tiles.codes.contiguous()).reshape(-1, 8, PLANE)
+    planes = codes.new_empty(PLANES[kinds].sum(), PLANE)
+    for kind, own, first in _tiles_by_kind(kinds, codes.device):
+        chosen, found = codes.index_select(0, own), codes.new_zeros(sum(kind.fields), len(own), PLANE)
         for eighth, plane, place, low, width in kind.field_places:
-            planes[first + plane] |= (chosen[..., eighth] >> low & 2**width - 1) << place
-    sparse = codes[HAS_BITMAP[kinds] > 0].reshape(-1, TILE_ROWS, 1, GROUP_SIZE)
-    stored = _stored_bits(kinds, sparse & 1)
-    bits = (sparse >> np.arange(1, STREAMED_BITS[kinds].max() + 1, dtype=np.uint8)[:, None] & 1)[stored]
+            found[plane] |= (chosen[:, eighth] >> low & 2**width - 1) << place
+        for plane, part in enumerate(found):
+            planes[first + plane] = part
+    _, sparse, stored = _streamed(kinds, codes)
+    bits = sparse >> torch.arange(1, stored.shape[2] + 1, device=codes.device).byte()[:, None] & 1
+    stream = bits.numpy()[stored.numpy()] if bits.is_cpu else bits[stored].cpu().numpy()  # NumPy's is faster
     values = _joined(
         kinds,
-        planes,
-        np.packbits(bits, bitorder="little"),
+        planes.cpu().numpy(),
+        np.packbits(stream, bitorder="little"),
         _nibbles(_by_tile(tiles.scales, groups)[kinds > 0].ravel()),
         tiles.outlier_positions.cpu().numpy().astype("<u4"),
         tiles.outlier_values.cpu().view(torch.int16).numpy(),
