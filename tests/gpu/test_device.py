@@ -1,76 +1,23 @@
 """What differs on a GPU. These run on CUDA where there is one; elsewhere on the CPU, with Triton's interpreter."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import tiny
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from packings import matrices
+from accelerator import DEVICE, needs_gpu, needs_triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparsexpert
 from sparsexpert.calibration.accumulators import SecondMoment
+from sparsexpert.calibration.checking import check_network
 from sparsexpert.methods import refit, sparsegpt
 from sparsexpert.methods.base import InputStatistics, Problem
 from sparsexpert.methods.quantisation import fit_int8
 from sparsexpert.models.loading import ModelSource
+from sparsexpert.models.structure import Network
 from sparsexpert.registry import METHODS
 from sparsexpert.runtime import loading, two_of_four
 from sparsexpert.schemes.scheme import Scheme
 from sparsexpert.settings.groups import Hardware
-
-DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
-needs_gpu = pytest.mark.skipif(DEVICE.type == "cpu", reason="no GPU")
-
-
-@needs_triton
-@settings(max_examples=24)
-@given(matrices(), st.sampled_from([1, 3, 11]), st.booleans(), st.sampled_from([1, 2, 8]))
-def test_the_triton_kernel_equals_the_plain_product(case, tokens, biased, step):
-    from sparsexpert.kernels.gpu import GpuOperand
-
-    packed, weight = case
-    x, bias = torch.randn(tokens, packed.columns), torch.randn(packed.rows) if biased else None
-    operand, order = GpuOperand(packed, bias, device=DEVICE), torch.randperm(packed.rows)
-    operand.constants["STEP"] = step
-    rows, slack = operand.rows(order[:4].to(DEVICE), torch.float32).cpu(), 1e-5 * (packed.kind == "mixed")
-    torch.testing.assert_close(rows, weight[order[:4]].float(), atol=slack, rtol=slack)
-    expected = x.double() @ weight.T + (bias if biased else 0)
-    torch.testing.assert_close(operand.times(x.to(DEVICE)).cpu().double(), expected, atol=2e-5 + 100 * slack, rtol=1e-5)
-
-
-COMPILE = """
-import triton
-from triton.backends.compiler import GPUTarget
-from sparsexpert.kernels.gpu import STEP, packed_kernel
-
-common = {"values": "*u8", "kinds": "*u8", "bands": "*i64", "out": "*bf16"}
-common |= dict.fromkeys(["order", "positions", "sizes", "places"], "*i32")
-common |= dict.fromkeys(["scales", "outliers", "levels", "steps"], "*fp32")
-for kind, given in [
-    ("bfloat16", {"x": "*bf16"}),
-    ("int8", {"chosen": "*i64"}),
-    ("mixed", {"bias": "*fp32", "x": "*bf16"}),
-]:
-    types = {name: (common | given).get(name, "constexpr") for name in packed_kernel.arg_names}
-    fixed = {name: None for name in types if types[name] == "constexpr"}
-    fixed |= {"ROWS": 4096, "COLUMNS": 4096, "KIND": kind, "STEP": STEP}
-    source = triton.compiler.ASTSource(packed_kernel, types, fixed)
-    print(len(triton.compile(source, GPUTarget("cuda", 90, 32)).asm["cubin"]))
-"""
-
-
-@needs_triton
-def test_the_triton_kernel_compiles_for_an_h100(tmp_path):
-    """The interpreter takes code that the compiler refuses."""
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    done = subprocess.run([sys.executable, "-c", COMPILE], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0 and len(done.stdout.split()) == 3, done.stderr
 
 
 @needs_triton
@@ -185,3 +132,18 @@ def test_narrow_types_on_the_device_agree_with_float32_on_the_cpu(tuned, notes, 
         for device, kind in ((str(DEVICE), dtype), ("cpu", "float32"))
     )
     assert ours.sparsity == 0.5 and ours.comparison.loss == pytest.approx(plain.comparison.loss, abs=0.03)
+
+
+@needs_gpu
+def test_compressing_on_the_gpu_agrees_with_the_cpu(tuned, notes, tmp_path):
+    ours, plain = (
+        sparsexpert.compress(tuned, notes, tmp_path / device, size="24kB", device=device, dtype="float32", seq_len=32)
+        for device in ("cuda", "cpu")
+    )
+    assert ours.comparison.loss == pytest.approx(plain.comparison.loss, abs=0.02)
+
+
+@needs_gpu
+@pytest.mark.parametrize("family", [*tiny.CONFIGS, *tiny.MIXTURES, *tiny.CURRENT])
+def test_rounding_on_the_gpu_stays_within_the_bound_of_the_check(family):
+    check_network(Network(tiny.model(family).to(DEVICE)), replay=True)

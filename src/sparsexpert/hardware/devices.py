@@ -1,6 +1,8 @@
 """Choosing the device, the number type and the batch size from the hardware."""
 
 import os
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -33,6 +35,12 @@ def choose_device(name: str | None) -> torch.device:
     if (device.index or 0) >= counts[device.type]:
         raise SparsexpertError(f"--device {name} is not available on this machine; leave it out, or use --device cpu.")
     return torch.device("cuda", torch.cuda.current_device()) if name == "cuda" else device
+
+
+@cache
+def has_triton() -> bool:
+    """Say whether Triton is installed. It comes with torch for CUDA on Linux."""
+    return find_spec("triton") is not None
 
 
 def product_dtype(device: torch.device) -> torch.dtype:

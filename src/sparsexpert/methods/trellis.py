@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sparsexpert.hardware.devices import has_triton
 from sparsexpert.schemes.masks import take
 from sparsexpert.schemes.tile_kinds import GROUP_SIZE, TRELLIS_SUBSETS
 
@@ -31,6 +32,10 @@ def viterbi(targets: Tensor, feedback: Tensor, grids: RowGrids) -> tuple[Tensor,
     `feedback` is (blocks, 64, 64), for equal blocks of rows. Each surviving path keeps its own errors, and so gets its
     own feedback.
     """
+    if targets.is_cuda and has_triton():
+        from sparsexpert.kernels.gpu_trellis import viterbi_in_triton
+
+        return viterbi_in_triton(targets, feedback, *grids)
     if not targets.is_cpu:
         return viterbi_in_torch(targets, feedback, grids)
     from sparsexpert.kernels.trellis import viterbi_on_cpu  # Numba is slow to import

@@ -1,0 +1,253 @@
+"""Triton products with mixed tiles.
+
+One kernel multiplies each tile's int8 levels with the input, and a second adds up each band's tiles.
+For that the input is split into int8 digits, relative to the largest of each 64 columns.
+"""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sparsexpert.kernels.gpu_launch import launch, wait_for_inputs
+from sparsexpert.kernels.gpu_layout import CHUNK, sort_tiles
+from sparsexpert.kernels.gpu_levels import COLUMN_ORDER, KINDS, as_bytes, dot_bytes, integer_unit, row_levels
+from sparsexpert.kernels.operands import BAND_FIELDS, Layout
+from sparsexpert.schemes.packed import Packed
+from sparsexpert.schemes.tile_kinds import GROUP_SIZE, TILE_KINDS, TILE_ROWS
+from sparsexpert.schemes.tiles import TILE_SCALES
+
+#: How many programs share a product, if it has enough chunks.
+PROGRAMS = 1024
+WARPS, SUM_WARPS, PREFETCH, REGS, HOIST = 4, 2, 128, None, True
+#: The words that hold a token's digits for one program.
+_ROOM = tl.constexpr(80)
+_OUTLIERS_AT_ONCE = tl.constexpr(16)
+
+
+@triton.jit
+def _store_digits(x, room, DIGITS: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Write 64 inputs as integers, 16 words for each signed digit in base 256, and then what 1 stands for."""
+    top = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF).to(tl.float32, bitcast=True)  # which keeps a NaN
+    unit = tl.maximum(top, 1e-25, tl.PropagateNan.ALL) * 2.0 ** (2 - 8 * DIGITS)
+    whole = (tl.floor(x / unit + 0.5).to(tl.int32) + ~0x7F7F7F7F) ^ ~0x7F7F7F7F
+    for digit in tl.static_range(DIGITS):
+        tl.store(room.to(tl.pointer_type(tl.int8)) + 64 * digit + tl.arange(0, 64), (whole >> 8 * digit).to(tl.int8))
+    tl.store(room + 16 * DIGITS, unit.to(tl.int32, bitcast=True))
+
+
+@triton.jit
+def _load_digits(room, DIGITS: tl.constexpr):  # type: ignore[no-untyped-def]
+    digits = ()
+    for digit in tl.static_range(DIGITS):
+        digits = digits + (tl.load(room + 16 * digit + tl.arange(0, 16)),)  # noqa: RUF005
+    return digits, tl.load(room + 16 * DIGITS).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _times_digits(words, digits, unit):  # type: ignore[no-untyped-def]
+    total = 0.0
+    for digit in tl.static_range(len(digits)):
+        total += dot_bytes(words, digits[digit]).to(tl.float32) * 256.0**digit
+    return total * unit
+
+
+@triton.jit(do_not_specialize=["tokens", "columns", "width", "each"])
+def multiply_tiles(  # type: ignore[no-untyped-def]
+    planes, chunks, sources, scales, x, room, sums, tokens, columns, width, each,
+    ONE: tl.constexpr, DIGITS: tl.constexpr, CHUNK: tl.constexpr, PREFETCH: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    """Write the (tokens, groups, width · CHUNK, 8) products of the tiles' levels. A program takes `each` chunks."""
+    group, start = tl.program_id(1), each * tl.program_id(0)
+    end, chunks = tl.minimum(start + each, width), chunks + group * (width + 1)
+    lane, column = tl.arange(0, 8 * CHUNK), 64 * group + tl.arange(0, 64)
+    chunk, source, scale = tl.load(chunks + start), tl.load(sources + column), tl.load(scales + column)
+    if PREFETCH:
+        line = tl.minimum((chunk >> 4) + 2 * tl.arange(0, PREFETCH), tl.load(chunks + end) >> 4)
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [planes + 8 * line], tl.int32, False, 1
+        )
+    wait_for_inputs(EARLY)
+    room += (group * tl.num_programs(0) + tl.program_id(0)) * tokens * _ROOM
+    token = 0
+    while token < tokens:
+        _store_digits(tl.load(x + token * columns + source).to(tl.float32) * scale, room + token * _ROOM, DIGITS)
+        token += 1
+    tl.debug_barrier()
+    if ONE:
+        digits, unit = _load_digits(room, DIGITS)
+    while (start < end) & (chunk % 16 > 0):
+        following = tl.load(chunks + start + 1)
+        words = tl.zeros((8 * CHUNK, 2, 2, 2, 2), tl.int32)
+        for kind in tl.static_range(1, KINDS):
+            if chunk & 15 == kind:
+                words = row_levels(planes + 8 * (chunk >> 4), lane // 8, lane % 8, None, kind)
+        target = sums + (group * width + start) * 8 * CHUNK + lane
+        if ONE:
+            tl.store(target, _times_digits(words, digits, unit))
+        else:
+            token = 0
+            while token < tokens:
+                own, own_unit = _load_digits(room + token * _ROOM, DIGITS)
+                tl.store(target + token * tl.num_programs(1) * width * 8 * CHUNK, _times_digits(words, own, own_unit))
+                token += 1
+        chunk, start = following, start + 1
+
+
+@triton.jit
+def _tile_scales(factors, place, steps, row):  # type: ignore[no-untyped-def]
+    return tl.load(factors + 16 * (place & 15) + (steps >> 4 * row & 15))
+
+
+@triton.jit(do_not_specialize=["rows", "columns", "groups", "width"])
+def sum_bands(  # type: ignore[no-untyped-def]
+    places,
+    steps,
+    factors,
+    order,
+    scales,
+    first_outliers,
+    positions,
+    outliers,
+    bias,
+    x,
+    sums,
+    out,
+    rows,
+    columns,
+    groups,
+    width,
+    GROUPS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    EARLY: tl.constexpr,
+):
+    """Write (tokens, rows): the scaled sum of each band's tiles and outliers, and the bias."""
+    band, token, row, group = tl.program_id(0), tl.program_id(1), tl.arange(0, 8), tl.arange(0, GROUPS)[:, None]
+    place = tl.load(places + band * groups + group, group < groups, 0)
+    factor = _tile_scales(factors, place, tl.load(steps + band * groups + group, group < groups, 0), row[None, :])
+    target, scale = tl.load(order + 8 * band + row), tl.load(scales + 8 * band + row)
+    first, end = tl.load(first_outliers + band), tl.load(first_outliers + band + 1)
+    order += 8 * tl.num_programs(0)
+    wait_for_inputs(EARLY)
+    at = 8 * ((token * groups + group) * width * CHUNK + (place >> 4)) + row[None, :]
+    total = tl.sum(tl.load(sums + at, place > 0, 0.0) * factor, 0)
+    while first < end:
+        outlier = first + tl.arange(0, _OUTLIERS_AT_ONCE)[:, None]
+        position = tl.load(positions + outlier, outlier < end, 0)
+        value = tl.load(outliers + outlier, outlier < end, 0.0)
+        value *= tl.load(x + token * columns + tl.load(order + position // 8)).to(tl.float32)
+        total += tl.sum(tl.where(position % 8 == row[None, :], value, 0.0), 0)
+        first += _OUTLIERS_AT_ONCE
+    total *= scale
+    if bias is not None:
+        total += tl.load(bias + target)
+    tl.store(out + token * rows + target, total, 8 * band + row < rows)
+
+
+@triton.jit
+def _either(first, second):  # type: ignore[no-untyped-def]
+    return first | second
+
+
+@triton.jit(do_not_specialize=["count", "height", "width"])
+def unpack_tiles(  # type: ignore[no-untyped-def]
+    planes, chunks, places, steps, factors, scales, bands, out, count, height, width,
+    BANDS: tl.constexpr, CHUNK: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    """Write the (count, 8, whole groups) weights of some `bands`, without their outliers."""
+    wait_for_inputs(EARLY)
+    lane, group, groups = 8 * BANDS * tl.program_id(0) + tl.arange(0, 8 * BANDS), tl.program_id(1), tl.num_programs(1)
+    inside, row, column = lane < 8 * count, lane % 8, 64 * group + tl.arange(0, 64)[None, :]
+    band = tl.load(bands + lane // 8, inside, 0)
+    place = tl.load(places + band * groups + group, inside, 0)
+    first = planes + 8 * (tl.load(chunks + group * (width + 1) + (place >> 4) // CHUNK) >> 4)
+    present, words = tl.reduce(1 << (place & 15), 0, _either), tl.zeros((8 * BANDS, 2, 2, 2, 2), tl.int32)
+    for kind in tl.static_range(1, KINDS):
+        if present >> kind & 1:
+            found = row_levels(first, (place >> 4) % CHUNK, row, place & 15 == kind, kind)
+            words = tl.where((place & 15 == kind)[:, None, None, None, None], found, words)
+    levels = tl.reshape(tl.permute(tl.reshape(as_bytes(words), (8 * BANDS, 2, 4, 8)), (0, 1, 3, 2)), (8 * BANDS, 64))
+    scale = _tile_scales(factors, place, tl.load(steps + band * groups + group), row) * tl.load(scales + 8 * band + row)
+    weights = levels.to(tl.float32) * scale[:, None] * tl.load(scales + height + column)
+    tl.store(out + lane[:, None].to(tl.int64) * (64 * groups) + column, weights, inside[:, None])
+
+
+@triton.jit
+def add_outliers(  # type: ignore[no-untyped-def]
+    first_outliers, positions, outliers, scales, bands, out, columns, EARLY: tl.constexpr
+):
+    """Add the outliers to what `unpack_tiles` wrote."""
+    wait_for_inputs(EARLY)
+    band = tl.load(bands + tl.program_id(0))
+    first, end = tl.load(first_outliers + band), tl.load(first_outliers + band + 1)
+    while first < end:
+        outlier = first + tl.arange(0, _OUTLIERS_AT_ONCE)
+        position = tl.load(positions + outlier, outlier < end, 0)
+        target = out + (8 * tl.program_id(0) + position % 8).to(tl.int64) * columns + position // 8
+        value = tl.load(outliers + outlier, outlier < end, 0.0) * tl.load(scales + 8 * band + position % 8)
+        tl.store(target, tl.load(target, outlier < end, 0.0).to(tl.float32) + value, outlier < end)
+        first += _OUTLIERS_AT_ONCE
+
+
+@cache
+def _factors(device: torch.device) -> Tensor:
+    """Return (kinds, scales): the value of the integer level 1."""
+    return torch.outer(torch.tensor([integer_unit(kind) for kind in TILE_KINDS]), TILE_SCALES).to(device)
+
+
+class MixedProducts:
+    """A mixed matrix on a device."""
+
+    #: Beyond this many tokens, unpacking is faster.
+    few = 8
+
+    def __init__(self, packed: Packed, layout: Layout, bias: Tensor | None) -> None:
+        self._device, self._layout, self._bias, self._rows = layout.order.device, layout, bias, packed.rows
+        self._tiles, self._factors = sort_tiles(packed.tile_codes(self._device)), _factors(self._device)
+        self._bands, self._groups = self._tiles.places.shape
+        self._width, height = self._tiles.chunks.shape[1] - 1, TILE_ROWS * self._bands
+        self._columns = [
+            part[height:].view(-1, GROUP_SIZE)[:, COLUMN_ORDER].contiguous() for part in (layout.order, layout.scales)
+        ]
+        values = layout.outliers * layout.scales[height + layout.positions // TILE_ROWS]
+        self._outliers = layout.bands[:, BAND_FIELDS.index("outliers")].int(), layout.positions, values
+
+    def unpack(self, bands: Tensor, out: Tensor) -> None:
+        """Write these bands of the sorted matrix into (bands, 8, padded columns)."""
+        device, scales, count = self._device, self._layout.scales, len(bands)
+        given = *self._tiles, self._factors, scales, bands, out, count, TILE_ROWS * self._bands, self._width
+        launch(unpack_tiles, device, (triton.cdiv(count, 16), self._groups), *given, BANDS=16, CHUNK=CHUNK)
+        if len(self._layout.outliers):
+            launch(add_outliers, device, (count,), *self._outliers, scales, bands, out, out.shape[2], num_warps=1)
+
+    def multiply(self, x: Tensor, out: Tensor) -> None:
+        """Write x·Wᵀ + bias into (tokens, rows)."""
+        (planes, chunks, places, steps), (tokens, columns), width = self._tiles, x.shape, self._width
+        sums = x.new_empty(tokens, self._groups, width * CHUNK, TILE_ROWS, dtype=torch.float32)
+        each = triton.cdiv(width * self._groups, PROGRAMS)
+        grid = triton.cdiv(width, each), self._groups
+        room = x.new_empty(*grid, tokens, _ROOM.value, dtype=torch.int32)
+        launch(
+            multiply_tiles,
+            self._device,
+            grid,
+            *(planes, chunks, *self._columns, x, room, sums, tokens, columns, width, each),
+            ONE=HOIST and tokens == 1,
+            DIGITS=x.itemsize,
+            CHUNK=CHUNK,
+            PREFETCH=PREFETCH * x.is_cuda,
+            num_warps=WARPS,
+            maxnreg=REGS,
+        )
+        launch(
+            sum_bands,
+            self._device,
+            (self._bands, tokens),
+            *(places, steps, self._factors, self._layout.order, self._layout.scales, *self._outliers, self._bias),
+            *(x, sums, out, self._rows, columns, self._groups, width),
+            GROUPS=max(64, triton.next_power_of_2(self._groups)),
+            CHUNK=CHUNK,
+            num_warps=SUM_WARPS,
+        )
