@@ -22,7 +22,7 @@ def divide_all(tensors: list[Tensor], divisor: float) -> None:
 
 
 @contextmanager
-def _setting(owner: Any, name: str, value: str) -> Iterator[None]:
+def _setting(owner: Any, name: str, value: Any) -> Iterator[None]:
     before = getattr(owner, name)
     setattr(owner, name, value)
     try:
@@ -40,6 +40,11 @@ def bfloat16_products() -> Any:
 def attention_implementation(config: Any, name: str) -> Any:
     """Return a context in which a transformers model uses the attention function registered as `name`."""
     return _setting(config, "_attn_implementation", name)
+
+
+def rotary_function(model: Any, function: Callable[..., tuple[Tensor, Tensor]]) -> Any:
+    """Return a context in which the transformers models of this one's type rotate queries and keys by `function`."""
+    return _setting(inspect.getmodule(type(model)), "apply_rotary_pos_emb", function)
 
 
 def to_checkpoint(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -31,7 +31,12 @@ def _forward(module: Any) -> Any:
     return lambda x: _RMSNorm.apply(x, module.weight.detach(), module.variance_epsilon)
 
 
+def plain_norms(network: Network) -> list[Any]:
+    """Return the model's RMSNorm modules, if they compute just what Llama's do."""
+    norms = [module for module in network.body.modules() if type(module).__name__.endswith("RMSNorm")]
+    return norms if network.family.plain_norms else []
+
+
 def fused_norms(network: Network) -> AbstractContextManager[None]:
     """Return a context in which the model uses the faster RMSNorm, whose weights get no gradient."""
-    norms = [module for module in network.body.modules() if type(module).__name__.endswith("RMSNorm")]
-    return patched_forwards({module: _forward(module) for module in norms if network.family.plain_norms})
+    return patched_forwards({module: _forward(module) for module in plain_norms(network)})
