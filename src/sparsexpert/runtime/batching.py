@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, DynamicCache
 
 from sparsexpert.compat import attention_implementation, cache_keyword, takes
+from sparsexpert.hardware.devices import has_triton
 from sparsexpert.models.families import family_of
+from sparsexpert.models.structure import Network
 from sparsexpert.runtime.context import Context
+from sparsexpert.runtime.static_cache import StaticCache
 
 _NAME = "sparsexpert_batched"
 
@@ -52,14 +55,42 @@ def next_logits(model: Any, ids: Tensor, cache: Any, cached: int) -> tuple[Tenso
     return output.logits[:, -1].float(), output.get(keyword)
 
 
+def can_capture(network: Network) -> bool:
+    """Say whether a decoding step can be a CUDA graph, in which the host cannot look at a position or a router."""
+    rope = str(getattr(network.config, "rope_parameters", None))
+    return (
+        network.device.type == "cuda"
+        and has_triton()
+        and network.family.packs
+        and not ("dynamic" in rope or "longrope" in rope or network.is_mixture)
+    )
+
+
 class BatchedModel:
     """Runs a transformers model on several sequences, which share at most its matrix products."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, graph: bool = True) -> None:
+        """With `graph`, a decoding step is a CUDA graph where `can_capture` says so."""
         self._model, self._config, self._packs = model, model.config.get_text_config(), family_of(model.config).packs
         rope = getattr(self._config, "rope_parameters", None) or {}
         #: LongRoPE rotates all positions of a pass differently once the last is beyond this.
         self._short = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
+        self._graph = None
+        if graph and model.device.type == "cuda" and can_capture(network := Network(model)):
+            from sparsexpert.runtime.cuda_graph import GraphDecoder  # which needs Triton
+
+            self._graph = GraphDecoder(network)
+
+    def _extended(self, ids: Tensor, cache: Any, cached: int) -> tuple[Tensor, Any]:
+        """Return what `next_logits` does, with the kind of cache that `decode` takes."""
+        if not self._graph:
+            return next_logits(self._model, ids, cache, cached)
+        logits, filled = next_logits(
+            self._model, ids, cache.to_transformers(cached) if cache else DynamicCache(), cached
+        )
+        cache = cache or StaticCache(filled)
+        cache.extend(filled, cached)
+        return logits, cache
 
     def _tensor(self, values: Sequence[int]) -> Tensor:
         return torch.tensor([values], device=self._model.device)
@@ -73,13 +104,15 @@ class BatchedModel:
             context.cached, most = 0, len(context.tokens)
         ids = context.tokens[context.cached : context.cached + most]
         cache = context.cache if context.cached else None
-        logits, context.cache = next_logits(self._model, self._tensor(ids), cache, context.cached)
+        logits, context.cache = self._extended(self._tensor(ids), cache, context.cached)
         context.cached += len(ids)
         return logits[0].cpu().numpy()
 
     @torch.no_grad()
     def decode(self, contexts: Sequence[Context]) -> list[np.ndarray]:
         """Return the logits after each sequence's last token, which alone is not yet in its cache."""
+        if self._graph and contexts:
+            return self._graph.decode(contexts)
         together, found = [context for context in contexts if len(context.tokens) <= self._short], {}
         if len(together) > 1 and self._packs:
             with attention_implementation(self._config, _NAME):
