@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
-import torch
-from torch import Tensor
+lazy import torch
+lazy from torch import Tensor
 
 
 def cpu_has_bfloat16() -> bool:
@@ -55,7 +55,7 @@ def to_checkpoint(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 #: Takes a function that reads a checkpoint's tensor by name, and returns tensors by their names in the model.
-Conversion = Callable[[Callable[[str], Tensor]], dict[str, Tensor]]
+type Conversion = Callable[[Callable[[str], Tensor]], dict[str, Tensor]]
 
 
 def from_checkpoint(model: Any, keys: Iterable[str]) -> Iterator[tuple[str, list[str], Conversion | None]]:

@@ -8,9 +8,9 @@ from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, TypeVar
 
-import torch
-import torch.distributed as dist
-from torch import Tensor
+lazy import torch
+lazy import torch.distributed as dist
+lazy from torch import Tensor
 
 from sparsexpert.errors import SparsexpertError
 

@@ -22,7 +22,8 @@ from sparsexpert import SparsexpertError
 from sparsexpert.kernels.cpu import CpuOperand
 from sparsexpert.schemes.packed import Packed
 from sparsexpert.storage import packed_file
-from sparsexpert.storage.packed_file import FILE, Parts, read_packed, write_packed
+from sparsexpert.storage.packed_bytes import FILE
+from sparsexpert.storage.packed_file import Parts, read_packed, write_packed
 
 
 def read_tensors(file):

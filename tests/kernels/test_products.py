@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from packings import by_the_definition, plain_matrices, tile_codes
 
-from sparsexpert.kernels import cpu, emitter
+from sparsexpert.kernels import cpu_matrix, emitter
 from sparsexpert.kernels.cpu import CpuOperand
 from sparsexpert.schemes.packed import pack_mixed, pack_plain
 
@@ -54,7 +54,10 @@ def test_tile_kernels_equal_the_plain_product(tiles, tokens, biased, parts):
     x, bias = x / columns.scales / 127, torch.randn(len(weight)) if biased else None
     operand, order = copy.deepcopy(CpuOperand(pack_mixed(tiles), bias)), torch.randperm(len(weight))
     torch.testing.assert_close(operand.rows(order, torch.float32).double(), weight[order], atol=1e-5, rtol=1e-5)
-    with patch.object(cpu, "threads", lambda: nullcontext(parts)), patch.object(CpuOperand, "unpacked_at_once", 1):
+    with (
+        patch.object(cpu_matrix, "threads", lambda: nullcontext(parts)),
+        patch.object(CpuOperand, "unpacked_at_once", 1),
+    ):
         found = operand.times(x).double()
     torch.testing.assert_close(found, x.double() @ weight.T + (bias if biased else 0), atol=2e-2, rtol=1e-4)
     x[0, 0] = torch.nan
@@ -80,7 +83,7 @@ def test_tiles_and_threads(monkeypatch):
     weight, x, bias = torch.randn(151, 70).bfloat16().relu(), torch.randn(9, 70), torch.randn(151)
     operand = CpuOperand(pack_plain(weight), bias)
     torch.testing.assert_close(operand.times(x), x @ weight.float().T + bias)
-    monkeypatch.setattr(cpu, "threads", lambda: nullcontext(7))
+    monkeypatch.setattr(cpu_matrix, "threads", lambda: nullcontext(7))
     torch.testing.assert_close(operand.times(x[:2]), x[:2] @ weight.float().T + bias)
     torch.testing.assert_close(operand.times(x), x @ weight.float().T + bias)
 

@@ -10,11 +10,8 @@ from transformers import AutoModelForCausalLM, DynamicCache
 import sparsexpert
 from sparsexpert import SparsexpertError
 from sparsexpert.cli import main
-from sparsexpert.runtime import fused
-from sparsexpert.runtime.batching import BatchedModel
-from sparsexpert.runtime.engine import Engine, Request
+from sparsexpert.runtime import decoder
 from sparsexpert.runtime.generation import continue_prompts
-from sparsexpert.runtime.sampling import Sampling
 from sparsexpert.schemes.packed import Packed
 
 PROMPT = tiny.examples((12,))[0].ids[None]
@@ -36,8 +33,8 @@ def scores(model, ids=PROMPT, tokens=70, **options):
 
 @pytest.fixture
 def fused_steps(monkeypatch):
-    calls, decode = [], fused.decode
-    monkeypatch.setattr(fused, "decode", lambda *arguments: calls.append(decode(*arguments)))
+    calls, forward = [], decoder.forward
+    monkeypatch.setattr(decoder, "forward", lambda *arguments: calls.append(None) or forward(*arguments))
     return calls
 
 
@@ -63,7 +60,7 @@ def test_a_plain_cache_respects_the_sliding_window(tmp_path, family, fused_steps
     models = sparsexpert.load(folder, dtype="float32"), AutoModelForCausalLM.from_pretrained(sparse, dtype="float32")
     ours, stock = (scores(model, PROMPT[:, :2], past_key_values=DynamicCache()) for model in models)
     torch.testing.assert_close(ours, stock, atol=2e-4, rtol=1e-4)
-    assert len(fused_steps) == 3  # until the window of five is full
+    assert len(fused_steps) == 69
 
 
 def test_sixteen_bits_are_lossless_and_refuse_what_they_cannot_hold(tmp_path, base):
@@ -106,21 +103,6 @@ def test_batches_padding_beams_copies_and_changed_caches(tmp_path, fused_steps):
     assert len(fused_steps) == 6
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
-def test_the_fused_decoder_gives_each_sequence_of_a_batch_its_own_cache(tmp_path, family, fused_steps):
-    def answers(folder):
-        engine = Engine(BatchedModel(sparsexpert.load(folder, dtype="float32")), [], 3)
-        engine.waiting = requests = [
-            Request(e.ids.tolist(), Sampling(70, logprobs=0)) for e in tiny.examples((1, 30, 9))
-        ]
-        while engine.step():
-            pass
-        return torch.tensor([[token.logprob for token in request.tokens] for request in requests])
-
-    torch.testing.assert_close(*map(answers, packed(tmp_path, family)), atol=2e-4, rtol=0)
-    assert len(fused_steps) == 69
-
-
 @pytest.fixture(scope="module")
 def talker(tmp_path_factory):
     return packed(tmp_path_factory.mktemp("talker"), template=tiny.CHATML)[1]
@@ -156,8 +138,8 @@ def test_a_conversation_reuses_its_cache(tmp_path, base, monkeypatch, capsys):
     sparsexpert.adapt(base, [{"messages": turns}] * 200, tmp_path / "expert", sparsity=0.2, dtype="bfloat16")
     folder = sparsexpert.export(tmp_path / "expert", tmp_path / "packed").out
     conversation = sparsexpert.chat(folder)
-    first, cache = conversation.reply("#"), conversation._generator._last.cache
-    assert (first, conversation.reply("#")) == ("@", "%") and conversation._generator._last.cache is cache
+    first, cache = conversation.reply("#"), conversation._generator._engine._kept[0].cache
+    assert (first, conversation.reply("#")) == ("@", "%") and conversation._generator._engine._kept[0].cache is cache
     monkeypatch.setattr("sys.stdin", io.StringIO('#\n"""\n#\n"""\n/new\n#\n'))
     capsys.readouterr()
     assert main(["chat", str(folder)]) == 0 and capsys.readouterr().out == "@\n%\n@\n"

@@ -17,7 +17,7 @@ from sparsexpert.forward.sequence_packing import sequence_packing
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.schemes.tiles import Axis
 from sparsexpert.storage import run_state
-from sparsexpert.storage.packed_file import FILE
+from sparsexpert.storage.packed_bytes import FILE
 from sparsexpert.storage.run_state import RunState
 from sparsexpert.training import distillation, teacher
 from sparsexpert.training.scales import TrainedAxis

@@ -12,7 +12,7 @@ from sparsexpert.calibration import fisher
 from sparsexpert.cli import main
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.schemes.sizes import Size, format_bytes, parse_size
-from sparsexpert.storage.packed_file import FILE
+from sparsexpert.storage.packed_bytes import FILE
 
 QUICK = {"seq_len": 32, "calib_tokens": 2048, "dtype": "float32"}
 TEXT = tiny.documents(count=200)

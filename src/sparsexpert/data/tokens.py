@@ -6,14 +6,14 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import torch
-from torch import Tensor
+lazy import torch
+lazy from torch import Tensor
 
-from sparsexpert.data.batches import Example
 from sparsexpert.data.chats import ESCAPE, ChatTemplate, common_prefix
 from sparsexpert.data.prompts import PromptFormat
 from sparsexpert.data.records import Chat, Document, Message, Pair, Record, split_reasoning
 from sparsexpert.errors import SparsexpertError
+lazy from sparsexpert.data.batches import Example
 
 DOCUMENT_WINDOW = 512
 ANSWER_WINDOW = 2048

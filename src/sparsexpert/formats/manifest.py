@@ -6,18 +6,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from safetensors.numpy import load_file, save_file
+lazy import torch
 
-from sparsexpert.data.batches import Example
 from sparsexpert.data.overlap import SeenData
 from sparsexpert.data.prompts import PromptFormat, choose_format, untrained_format
 from sparsexpert.errors import SparsexpertError, as_user_error, first_line
-from sparsexpert.models.loading import ModelSource
+from sparsexpert.models.folders import ModelFolder
 from sparsexpert.results import Comparison, DataSource
+from sparsexpert.runtime.sources import Source
 from sparsexpert.settings.groups import Columns
 from sparsexpert.storage.ownership import OutputKind
+lazy from sparsexpert.data.batches import Example
+lazy from sparsexpert.models.loading import ModelSource
 
 MANIFEST = "sparsexpert.json"
 FORMAT_VERSION = 1
@@ -28,7 +30,7 @@ HELD_OUT_FILE = "held-out.safetensors"
 EXPERT_FOLDER = OutputKind(
     MANIFEST,
     "sparsexpert_version",
-    r"sparsexpert\.json|README\.md|(generation_)?config\.json|Modelfile|model\.gguf|packed\.safetensors"
+    r"(sparsexpert|runtime)\.json|README\.md|(generation_)?config\.json|Modelfile|model\.gguf|packed\.safetensors"
     r"|model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|adapter/(adapter_config\.json|adapter_model\.safetensors)"
     r"|tokenizer(_config)?\.(json|model(\.v\d+)?)|(special_tokens_map|added_tokens)\.json|vocab\.(json|txt)|merges\.txt"
     r"|chat_template\.(jinja|json)|additional_chat_templates/.+\.jinja|\w*processor_config\.json",
@@ -67,7 +69,7 @@ class Manifest(BaseModel):
     earlier_data: list[DataSource] = []
 
 
-def read_manifest(source: ModelSource) -> Manifest | None:
+def read_manifest(source: ModelFolder) -> Manifest | None:
     """Return a model's manifest, or None if it has none."""
     content = source.read_json(MANIFEST)
     if not content:
@@ -82,7 +84,7 @@ def read_manifest(source: ModelSource) -> Manifest | None:
         raise SparsexpertError(f"{MANIFEST} of {source.name} is damaged ({first_line(error)}); restore it.") from None
 
 
-def saved_format(source: ModelSource) -> PromptFormat | None:
+def saved_format(source: ModelFolder) -> PromptFormat | None:
     """Return the prompt format that was saved with a model, if it has one."""
     manifest = read_manifest(source)
     return manifest.prompt_format if manifest else None
@@ -143,6 +145,6 @@ def checked_source(model: Any, tokenizer: Any = None, revision: str | None = Non
     return source
 
 
-def generation_format(source: ModelSource, settings: Columns) -> PromptFormat:
+def generation_format(source: Source, settings: Columns) -> PromptFormat:
     """Return the prompt format in which to generate with a model."""
     return choose_format(saved_format(source) or untrained_format(), source.tokenizer, settings)

@@ -13,6 +13,7 @@ from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.saving import save_config_and_files, save_weights
 from sparsexpert.models.structure import Network
 from sparsexpert.registry import PACKED_METHOD
+from sparsexpert.runtime.runtime_file import write_runtime_file
 from sparsexpert.storage.packed_file import Parts, write_packed
 
 
@@ -60,4 +61,5 @@ def write_packed_folder(request: SaveRequest) -> list[str]:
     assert request.packed
     write_packed(request.folder, request.packed)
     save_other_files(request, {"quant_method": PACKED_METHOD})
+    write_runtime_file(request.folder)
     return []

@@ -1,6 +1,7 @@
 """Emitting the loop over one band of a packed matrix: a row of tiles, which is 8 rows of weights."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
@@ -11,6 +12,8 @@ from sparsexpert.schemes.tile_kinds import ALL_KINDS, TILE_ROWS
 
 #: A float32 for each row of a band.
 ROWS = ir.VectorType(F32, TILE_ROWS)
+#: A tile is decoded once for up to this many tokens.
+MOST_TOKENS = 128
 
 
 class Band(Emitter):
@@ -18,7 +21,7 @@ class Band(Emitter):
 
     def __init__(self, builder: Any, band: Any, groups: Any) -> None:
         super().__init__(builder)
-        self.groups, self.wide = groups, self.path == "AVX-512"
+        self.groups = groups
         self.kinds, *streams = (self.load(I64, band, 8 * index) for index in range(4))
         self.planes, self.scales, self.codes = (cgutils.alloca_once_value(builder, start) for start in streams)
 
@@ -27,6 +30,34 @@ class Band(Emitter):
         place = self.b.load(cursor)
         self.b.store(self.b.add(place, I64(size) if isinstance(size, int) else size), cursor)
         return place
+
+    @contextmanager
+    def each_token(self, tokens: Any) -> Iterator[Any]:
+        """Emit the enclosed code for each of `tokens`, of which there is at least one, and yield its index."""
+        if isinstance(tokens, ir.Constant):
+            yield I64(0)
+            return
+        b, before = self.b, self.b.block
+        b.branch(body := b.append_basic_block())
+        b.position_at_end(body)
+        yield (index := b.phi(I64))
+        index.add_incoming(I64(0), before)
+        index.add_incoming(following := b.add(index, I64(1)), b.block)
+        back = b.cbranch(b.icmp_unsigned("<", following, tokens), body, after := b.append_basic_block())
+        b.position_at_end(after)
+        # Unrolling gains nothing, and doubles the time to compile. A loop's metadata must refer to itself.
+        option = b.module.add_metadata([ir.MetaDataString(b.module, "llvm.loop.unroll.disable")])
+        loop = ir.MDValue(b.module, [], str(len(b.module.metadata)))
+        loop.operands = loop, option
+        back.set_metadata("llvm.loop", loop)
+
+    def totals(self, kind: Any, tokens: Any) -> Callable[[Any], Any]:
+        """Return a function that points to a token's running total, which is a `kind` that starts at zero."""
+        b, single = self.b, isinstance(tokens, ir.Constant)
+        room = cgutils.alloca_once(b, kind, size=1 if single else MOST_TOKENS)
+        with self.each_token(tokens) as token:
+            b.store(kind(None), b.gep(room, [token]))
+        return lambda token: b.gep(room, [token])
 
     def walk(
         self, numbers: Iterable[int], use: Callable[[Any, Any], None], then: Callable[[Any], None] | None = None

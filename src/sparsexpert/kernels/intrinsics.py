@@ -1,6 +1,7 @@
 """What compiled Python calls to reach the vector code, raw memory and bfloat16. Addresses are int64."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -8,8 +9,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from sparsexpert.kernels.bands import ROWS
-from sparsexpert.kernels.emitter import F32, I16, I32, I64
+from sparsexpert.kernels import attention
+from sparsexpert.kernels.emitter import I16, I32, I64, Emitter
 from sparsexpert.kernels.mixed_tiles import MixedBand
 from sparsexpert.kernels.plain_tiles import PlainBand
 
@@ -24,26 +25,24 @@ def _procedure(count: int, emit: Callable[..., None]) -> tuple[Any, Callable[...
     return types.none(*[types.int64] * count), generate
 
 
-@intrinsic
-def dot_mixed(_: Any, band: Any, groups: Any, codes: Any, steps: Any, out: Any) -> Any:
-    """Add `MixedBand.dot` to the 8 floats at `out`."""
-
-    def emit(builder: Any, band: Any, groups: Any, codes: Any, steps: Any, out: Any) -> None:
-        code = MixedBand(builder, band, groups)
-        code.add_to(code.pointer(ROWS, out), code.dot(codes, steps))
-
-    return _procedure(5, emit)
+def _dot(kind: Any, builder: Any, band: Any, groups: Any, tokens: Any, *arguments: Any) -> None:
+    """A single token gets code of its own, which keeps its totals in registers."""
+    with builder.if_else(builder.icmp_signed("==", tokens, I64(1))) as branches:
+        for branch, count in zip(branches, (I64(1), tokens), strict=True):
+            with branch:
+                kind(builder, band, groups).dot(count, *arguments)
 
 
 @intrinsic
-def dot_plain(_: Any, band: Any, groups: Any, x: Any, out: Any) -> Any:
-    """Add `PlainBand.dot` to the 8 floats at `out`."""
+def dot_mixed(_: Any, band: Any, groups: Any, tokens: Any, codes: Any, steps: Any, out: Any, stride: Any) -> Any:
+    """Run `MixedBand.dot`."""
+    return _procedure(7, partial(_dot, MixedBand))
 
-    def emit(builder: Any, band: Any, groups: Any, x: Any, out: Any) -> None:
-        code = PlainBand(builder, band, groups)
-        code.add_to(code.pointer(ROWS, out), code.dot(x))
 
-    return _procedure(4, emit)
+@intrinsic
+def dot_plain(_: Any, band: Any, groups: Any, tokens: Any, x: Any, out: Any, stride: Any) -> Any:
+    """Run `PlainBand.dot`."""
+    return _procedure(6, partial(_dot, PlainBand))
 
 
 @intrinsic
@@ -82,13 +81,21 @@ def pointer_to(_: Any, address: Any, kind: Any) -> Any:
 
 
 @intrinsic
-def as_float32(_: Any, value: Any) -> Any:
-    """Return a float32, or the bits of a bfloat16, as float32."""
+def exp2(_: Any, value: Any) -> Any:
+    """Return `attention.exp2` of a float32. Unlike a call to the C library, a loop of these can be vectorised."""
+    return types.float32(types.float32), lambda _, b, __, arguments: attention.exp2(Emitter(b), arguments[0])
 
-    def emit(_: Any, b: Any, __: Any, arguments: Any) -> Any:
-        return arguments[0] if value == types.float32 else b.bitcast(b.shl(b.zext(arguments[0], I32), I32(16)), F32)
 
-    return types.float32(value), emit
+@intrinsic(prefer_literal=True)
+def attend(
+    _: Any, size: Any, itemsize: Any, query: Any, keys: Any, values: Any, count: Any, scores: Any, out: Any
+) -> Any:
+    """Run `Head.attend`. The first two arguments must be constants."""
+
+    def emit(builder: Any, _: Any, __: Any, *arguments: Any) -> None:
+        attention.Head(builder, size.literal_value, itemsize.literal_value).attend(*arguments)
+
+    return _procedure(8, emit)
 
 
 @intrinsic

@@ -3,18 +3,13 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, pad
+from torch.nn.functional import linear
 
+from sparsexpert.kernels.layout import layout_arrays
 from sparsexpert.schemes.packed import Packed
-from sparsexpert.schemes.tile_kinds import GROUP_SIZE, MIXED, PLANE, TILE_ROWS
-from sparsexpert.schemes.tiles import padded_shape
-
-#: The columns of `Layout.bands`: where a band begins in the kinds, the planes and the scales (in bytes), the codes (in
-#: bits) and the outliers; and a measure of the work in the bands before it.
-BAND_FIELDS = ("kinds", "planes", "scales", "codes", "outliers", "work")
+from sparsexpert.schemes.tile_kinds import GROUP_SIZE, MIXED, TILE_ROWS
 
 
 class Layout(NamedTuple):
@@ -32,28 +27,7 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, packed: Packed, kinds: int = 0, values: int = 0) -> "Layout":
         """Return the layout of a matrix whose kinds and values lie at these addresses."""
-        height, width = padded_shape(packed.rows, packed.columns)
-        axes = [(packed.axis(name), size) for name, size in (("rows", height), ("columns", width))]
-        orders = [(axis, axis.order, size - len(axis.ranks)) for axis, size in axes]
-        positions, outliers = packed.outlier_list()
-        sizes = packed.tile_sizes().reshape(3, -1, packed.groups).sum(2)
-        (planes, scales, bits), numbers = np.pad(sizes.cumsum(1), [(0, 0), (1, 0)]), np.arange(sizes.shape[1] + 1)
-        codes = values + planes[-1]
-        bands = (
-            kinds + packed.groups * numbers,
-            values + planes,
-            codes + len(packed.streams["codes"]) + scales,
-            8 * codes + bits,
-            np.searchsorted(positions.numpy(), TILE_ROWS * width * numbers),
-            planes + PLANE * scales + bits + PLANE * numbers,
-        )
-        return cls(
-            torch.from_numpy(np.stack(bands, 1)),
-            torch.cat([pad(order, (0, more)) for _, order, more in orders]).int(),
-            torch.cat([pad(axis.scales[order], (0, more)) for axis, order, more in orders]),
-            (positions % width * TILE_ROWS + positions // width % TILE_ROWS).int(),
-            outliers.float(),
-        )
+        return cls(*map(torch.from_numpy, layout_arrays(packed, kinds, values)))
 
 
 class BaseOperand(ABC):

@@ -1,19 +1,18 @@
 """Decoding and multiplying tiles of 16-bit or int8 weights in float32, as LLVM vector code.
 
-The three paths differ only in how a row's kept values are spread over its 64 columns: AVX-512 has an instruction for
-it, AVX2 shuffles eight columns at a time by a table, and the portable path does that shuffle in generic code.
+The paths differ only in how a row's kept values are spread over its 64 columns: AVX-512 has an instruction for
+it, and the others shuffle eight columns at a time by a table.
 """
 
 from collections.abc import Callable, Iterator
-from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from sparsexpert.kernels.bands import Band
-from sparsexpert.kernels.emitter import F32, FAST, I8, I16, I32, I64
+from sparsexpert.kernels.bands import ROWS, Band
+from sparsexpert.kernels.emitter import F32, I8, I16, I32, I64
 from sparsexpert.schemes.tile_kinds import ALL_KINDS, GROUP_SIZE, PLANE, TILE_KINDS, TILE_ROWS, PlainKind
 
 #: How far ahead values are fetched. Without this, the product waits on memory half of the time.
@@ -32,7 +31,6 @@ class PlainBand(Band):
 
     def __init__(self, builder: Any, band: Any, groups: Any) -> None:
         super().__init__(builder, band, groups)
-        self.lanes = 16 if self.wide else 8
         self.floats = ir.VectorType(F32, self.lanes)
         builder.store(builder.lshr(builder.load(self.codes), I64(3)), self.codes)  # from bits to bytes
 
@@ -110,25 +108,25 @@ class PlainBand(Band):
 
         self.walk(range(len(TILE_KINDS), len(ALL_KINDS)), tile)
 
-    def dot(self, x: Any) -> Any:
-        """Return the band's product with the float32 vector at the address `x`."""
-        b, add = self.b, partial(self.b.fadd, flags=FAST)
-        sums = cgutils.alloca_once_value(b, ir.ArrayType(self.floats, TILE_ROWS)(None))
+    def dot(self, tokens: Any, x: Any, out: Any, stride: Any) -> None:
+        """Add the band's product with float32 (groups, tokens, 64) at `x` to the 8 floats at `out` + token · `stride`."""
+        b, running = self.b, self.totals(ir.ArrayType(self.floats, TILE_ROWS), tokens)
 
         def use(row: Any, group: Any, weights: list[Any], scale: Any) -> None:
-            first = b.add(x, b.mul(group, I64(4 * GROUP_SIZE)))
-            inputs = (self.load(self.floats, first, 4 * lane) for lane in range(0, GROUP_SIZE, self.lanes))
-            total = reduce(add, map(partial(b.fmul, flags=FAST), weights, inputs))
-            self.add_to(b.gep(sums, [I64(0), row]), total if scale is None else b.fmul(total, scale, flags=FAST))
+            with self.each_token(tokens) as token:
+                first = b.add(x, b.mul(b.add(b.mul(group, tokens), token), I64(4 * GROUP_SIZE)))
+                inputs = [self.load(self.floats, first, 4 * lane) for lane in range(0, GROUP_SIZE, self.lanes)]
+                total, own = b.fmul(weights[0], inputs[0]), b.gep(running(token), [I64(0), row])
+                for pair in zip(weights[1:], inputs[1:], strict=True):
+                    total = self.multiply_add(*pair, total)
+                b.store(
+                    b.fadd(total, b.load(own)) if scale is None else self.multiply_add(total, scale, b.load(own)), own
+                )
 
         self._each_row(use)
-        found = [b.load(b.gep(sums, [I64(0), I64(row)])) for row in range(TILE_ROWS)]
-        if self.wide:
-            found = [add(self.pick(vector, range(8)), self.pick(vector, range(8, 16))) for vector in found]
-        for _ in range(2):
-            found = list(map(self.add_pairs, found[::2], found[1::2]))
-        halves = (ir.VectorType(I32, 8)([first + lane for lane in (0, 1, 2, 3, 8, 9, 10, 11)]) for first in (0, 4))
-        return add(*(b.shuffle_vector(*found, half) for half in halves))
+        with self.each_token(tokens) as token:
+            found = self.sums([b.load(b.gep(running(token), [I64(0), I64(row)])) for row in range(TILE_ROWS)])
+            self.add_to(self.pointer(ROWS, b.add(out, b.mul(token, stride))), found)
 
     def unpack(self, out: Any) -> None:
         """Write the band to the address `out`, as float32 (8, columns)."""

@@ -3,13 +3,12 @@
 With mixed tiles, the activations of a product are rounded to int8, by groups.
 """
 
-from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
 from numba import prange
 
+from sparsexpert.kernels.bands import MOST_TOKENS
 from sparsexpert.kernels.intrinsics import (
     as_element,
     call,
@@ -19,14 +18,18 @@ from sparsexpert.kernels.intrinsics import (
     unpack_mixed,
     unpack_plain,
 )
-from sparsexpert.kernels.jit import FAST_MATH, kernel
-from sparsexpert.kernels.operands import BAND_FIELDS
+from sparsexpert.kernels.jit import FAST_MATH, c_function, kernel
+from sparsexpert.kernels.layout import BAND_FIELDS
 from sparsexpert.schemes.tile_kinds import GROUP_SIZE, TILE_ROWS
 
 #: A matrix reaches a kernel as these int64 fields. From _BANDS on they are addresses: of the fields of its `Layout`, of
-#: its bias or zero, and of `product_function`.
-_ROWS, _GROUPS, _IS_MIXED, _BANDS, _ORDER, _SCALES, _POSITIONS, _OUTLIERS, _BIAS, _PRODUCT = range(10)
+#: its bias or zero, and of the `product_functions`.
+_ROWS, _GROUPS, _IS_MIXED, _BANDS, _ORDER, _SCALES, _POSITIONS, _OUTLIERS, _BIAS, _PRODUCT, _DOT = range(11)
 _BAND, _FIRST_OUTLIER, _WORK = len(BAND_FIELDS), BAND_FIELDS.index("outliers"), BAND_FIELDS.index("work")
+#: The activations of the tokens that share a decoded tile take about this many bytes, so that they stay in the L2 cache.
+_BLOCK_BYTES = 2**18
+#: With this many tokens for each, threads share out the tokens and not the rows, so each token is rounded only once.
+_TOKENS_PER_THREAD = 32
 
 
 @kernel(inline="always")
@@ -40,75 +43,117 @@ def _first_band(matrix: Any, count: int, part: int, parts: int) -> int:
     return low
 
 
+@kernel(inline="always")
+def _aligned(count: int) -> tuple[np.ndarray, int]:
+    """Return room for `count` bytes, and an address in it. A load that straddles two cache lines costs double."""
+    room = np.empty(count + 64, np.uint8)
+    return room, np.int64(room.ctypes.data) + -np.int64(room.ctypes.data) % 64
+
+
 @kernel(fastmath=FAST_MATH, error_model="numpy")
-def _round_groups(x: np.ndarray, codes: np.ndarray, steps: np.ndarray) -> None:
-    """Fill (groups, 64) int8 `codes` and (groups, scale and sum) `steps`. A last, added group holds the first's error.
+def _round_group(source: int, target: int, summary: int) -> None:
+    """Round 64 floats to int8 at `target`, and write their scale and their sum at `summary`."""
+    x, magnitudes, codes = pointer_to(source, np.float32), pointer_to(source, np.int32), pointer_to(target, np.int8)
+    top, total = np.int32(0), np.float32(0)
+    for i in range(GROUP_SIZE):  # as integers, so that the loop is vectorised and a NaN is the largest
+        top = max(top, np.int32(magnitudes[i] & 0x7FFFFFFF))
+    step = np.int32(top).view(np.float32) / np.float32(127) + np.float32(1e-30)
+    for i in range(GROUP_SIZE):
+        code = np.rint(x[i] / step)
+        codes[i] = np.int32(code)
+        total += code
+    steps = pointer_to(summary, np.float32)
+    steps[0], steps[1] = step, step * total
+
+
+@kernel(inline="always")
+def _gather(matrix: Any, x: int, stride: int, tokens: int, inputs: int, codes: int, steps: int) -> None:
+    """Write the activations as (groups, tokens, 64), sorted and scaled; and for mixed tiles, also rounded.
 
     The first group has the few channels whose activations are many times the others', so 8 bits are too few for it.
+    A last, added group holds its error.
     """
-    groups, magnitudes = len(steps) - 1, x.view(np.int32)
-    for group in range(groups + 1):
-        top, total = np.int32(0), np.float32(0)
-        for i in range(GROUP_SIZE):  # as integers, so that the loop is vectorised and a NaN is the largest
-            top = max(top, np.int32(magnitudes[group, i] & 0x7FFFFFFF))
-        step = np.int32(top).view(np.float32) / np.float32(127) + np.float32(1e-30)
-        for i in range(GROUP_SIZE):
-            code = np.rint(x[group, i] / step)
-            codes[group, i] = np.int32(code)
-            total += code
-        steps[group, 0], steps[group, 1] = step, step * total
-        for i in range(GROUP_SIZE * (group == 0)):
-            x[groups, i] = x[0, i] - step * codes[0, i]
+    groups, height = matrix[_GROUPS], (matrix[_ROWS] + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS
+    for token in range(tokens):
+        given = pointer_to(x + token * stride, np.float32)
+        for group in range(groups + matrix[_IS_MIXED]):
+            at, first = group * tokens + token, 4 * (height + GROUP_SIZE * group)
+            own = pointer_to(inputs + 4 * GROUP_SIZE * at, np.float32)
+            if group < groups:
+                order, scales = (
+                    pointer_to(matrix[_ORDER] + first, np.uint32),
+                    pointer_to(matrix[_SCALES] + first, np.float32),
+                )
+                for i in range(GROUP_SIZE):
+                    own[i] = given[order[i]] * scales[i]
+            else:
+                exact, step = (
+                    pointer_to(inputs + 4 * GROUP_SIZE * token, np.float32),
+                    pointer_to(steps, np.float32)[2 * token],
+                )
+                for i in range(GROUP_SIZE):
+                    own[i] = exact[i] - step * np.float32(pointer_to(codes + GROUP_SIZE * token, np.int8)[i])
+            if matrix[_IS_MIXED]:
+                _round_group(inputs + 4 * GROUP_SIZE * at, codes + GROUP_SIZE * at, steps + 8 * at)
+
+
+@kernel(inline="always")
+def _add_outliers(matrix: Any, band: int, tokens: int, inputs: int, out: int, stride: int) -> None:
+    bands, positions = pointer_to(matrix[_BANDS], np.int64), pointer_to(matrix[_POSITIONS], np.uint32)
+    for index in range(bands[_BAND * band + _FIRST_OUTLIER], bands[_BAND * (band + 1) + _FIRST_OUTLIER]):
+        column, row = np.int64(positions[index]) // TILE_ROWS, np.int64(positions[index]) % TILE_ROWS
+        x = pointer_to(inputs + 4 * (column // GROUP_SIZE * tokens * GROUP_SIZE + column % GROUP_SIZE), np.float32)
+        weight = pointer_to(matrix[_OUTLIERS], np.float32)[index]
+        for token in range(tokens):
+            pointer_to(out + token * stride, np.float32)[row] += weight * x[token * GROUP_SIZE]
 
 
 def _multiply_part(
-    fields: int, x: int, x_stride: int, out: int, out_stride: int, tokens: int, part: int, parts: int
+    fields: int, x: int, x_stride: int, out: int, out_stride: int, count: int, part: int, parts: int
 ) -> None:
     matrix = pointer_to(fields, np.int64)
-    rows, groups, count = matrix[_ROWS], matrix[_GROUPS], (matrix[_ROWS] + TILE_ROWS - 1) // TILE_ROWS
-    bands, order = pointer_to(matrix[_BANDS], np.int64), pointer_to(matrix[_ORDER], np.uint32)
-    scales, positions = pointer_to(matrix[_SCALES], np.float32), pointer_to(matrix[_POSITIONS], np.uint32)
-    outliers, bias = pointer_to(matrix[_OUTLIERS], np.float32), pointer_to(matrix[_BIAS], np.float32)
-    first, end = _first_band(matrix, count, part, parts), _first_band(matrix, count, part + 1, parts)
-    width = (groups + 1) * GROUP_SIZE
-    room = np.empty(tokens * width + 16, np.float32)
-    start = -np.int64(room.ctypes.data) % 64 // 4  # a load that straddles two cache lines costs double
-    inputs = room[start : start + tokens * width].reshape(tokens, groups + 1, GROUP_SIZE)
-    codes, steps = np.empty(inputs.shape, np.int8), np.empty((tokens, groups + 1, 2), np.float32)
-    for token in range(tokens):
-        given, scaled = pointer_to(x + token * x_stride, np.float32), pointer_to(inputs[token].ctypes.data, np.float32)
-        for column in range(groups * GROUP_SIZE):
-            scaled[column] = given[order[TILE_ROWS * count + column]] * scales[TILE_ROWS * count + column]
-        if matrix[_IS_MIXED]:
-            _round_groups(inputs[token], codes[token], steps[token])
+    rows, groups, bands = matrix[_ROWS], matrix[_GROUPS], (matrix[_ROWS] + TILE_ROWS - 1) // TILE_ROWS
+    order, scales = pointer_to(matrix[_ORDER], np.uint32), pointer_to(matrix[_SCALES], np.float32)
+    first, end = _first_band(matrix, bands, part, parts), _first_band(matrix, bands, part + 1, parts)
+    most = max(16, min(MOST_TOKENS, _BLOCK_BYTES // (groups * GROUP_SIZE)) // (1 if matrix[_IS_MIXED] else 4))
+    blocks = (count + most - 1) // most
     # Sorted rows lie all over the output, so they are written last, and threads do not contend for its cache lines.
-    sums = np.zeros((tokens, (end - first) * TILE_ROWS), np.float32)
-    for band in range(first, end):
-        for token in range(tokens):
+    stride, records = 4 * TILE_ROWS * (end - first) + 64, min(count, most) * (groups + 1)
+    room, inputs = _aligned(records * (5 * GROUP_SIZE + 8))
+    codes, steps = inputs + 4 * GROUP_SIZE * records, inputs + 5 * GROUP_SIZE * records
+    sums = np.empty((min(count, most), stride // 4), np.float32)
+    for block in range(blocks):
+        start = count * block // blocks
+        tokens = count * (block + 1) // blocks - start
+        _gather(matrix, x + start * x_stride, x_stride, tokens, inputs, codes, steps)
+        sums.fill(0)
+        for band in range(first, end):
             address, own = (
                 matrix[_BANDS] + 8 * _BAND * band,
-                sums.ctypes.data + token * sums.strides[0] + 4 * TILE_ROWS * (band - first),
+                np.int64(sums.ctypes.data) + 4 * TILE_ROWS * (band - first),
             )
-            values = inputs.ctypes.data + 4 * token * width
-            if not matrix[_IS_MIXED]:
-                dot_plain(address, groups, values, own)
-            for again in range(2 * matrix[_IS_MIXED]):
-                at = token * (groups + 1) + again * groups
-                dot_mixed(
-                    address,
-                    1 if again else groups,
-                    codes.ctypes.data + GROUP_SIZE * at,
-                    steps.ctypes.data + 8 * at,
-                    own,
-                )
-            for index in range(bands[_BAND * band + _FIRST_OUTLIER], bands[_BAND * (band + 1) + _FIRST_OUTLIER]):
-                column, row = divmod(positions[index], TILE_ROWS)
-                pointer_to(own, np.float32)[row] += outliers[index] * pointer_to(values, np.float32)[column]
-    for token in range(tokens):
-        result = pointer_to(out + token * out_stride, np.float32)
-        for row in range(TILE_ROWS * first, min(TILE_ROWS * end, rows)):
-            value = sums[token, np.uint64(row - TILE_ROWS * first)] * scales[row]
-            result[order[row]] = value + bias[order[row]] if matrix[_BIAS] else value
+            call(matrix[_DOT], (address, groups, tokens, codes if matrix[_IS_MIXED] else inputs, steps, own, stride))
+            if matrix[_IS_MIXED]:
+                at = groups * tokens
+                call(matrix[_DOT], (address, 1, tokens, codes + GROUP_SIZE * at, steps + 8 * at, own, stride))
+                _add_outliers(matrix, band, tokens, inputs, own, stride)
+        for token in range(tokens):
+            result, bias = (
+                pointer_to(out + (start + token) * out_stride, np.float32),
+                pointer_to(matrix[_BIAS], np.float32),
+            )
+            for row in range(TILE_ROWS * first, min(TILE_ROWS * end, rows)):
+                value = sums[token, np.uint64(row - TILE_ROWS * first)] * scales[row]
+                result[order[row]] = value + bias[order[row]] if matrix[_BIAS] else value
+    room[0] = 0  # Numba frees an array after its last use
+
+
+def _dot_mixed(band: int, groups: int, tokens: int, codes: int, steps: int, out: int, stride: int) -> None:
+    dot_mixed(band, groups, tokens, codes, steps, out, stride)
+
+
+def _dot_plain(band: int, groups: int, tokens: int, x: int, _: int, out: int, stride: int) -> None:
+    dot_plain(band, groups, tokens, x, out, stride)
 
 
 def _unpack_part(fields: int, chosen: int, count: int, out: int, itemsize: int, part: int, parts: int) -> None:
@@ -135,28 +180,27 @@ def _unpack_part(fields: int, chosen: int, count: int, out: int, itemsize: int, 
             narrow[index] = as_element(weights[index], narrow)
 
 
-@cache
-def _compiled(function: Callable[..., None]) -> Any:
-    """Other kernels call the vector code by its address. Called by name, it would be compiled again into each."""
-    return kernel(f"void({', '.join(['int64'] * function.__code__.co_argcount)})", fastmath=FAST_MATH)(function)
-
-
-def product_function() -> int:
-    """Return the address of the C function that fills one thread's part of a product."""
-    return _compiled(_multiply_part).address
+def product_functions(is_mixed: bool) -> tuple[int, int]:
+    """Return the addresses of the C functions that fill one thread's part of a product, and one band of that."""
+    return c_function(_multiply_part).address, c_function(_dot_mixed if is_mixed else _dot_plain).address
 
 
 def unpacking_function() -> int:
     """Return the address of the C function that unpacks one thread's part of some bands."""
-    return _compiled(_unpack_part).address
+    return c_function(_unpack_part).address
 
 
 @kernel()
 def _multiply_each(matrices: np.ndarray, x: np.ndarray, out: np.ndarray, part: int, parts: int) -> None:
-    source, target = np.int64(x.ctypes.data), np.int64(out.ctypes.data)
+    first, end = 0, len(x)
+    if len(x) >= _TOKENS_PER_THREAD * parts:
+        first, end, part, parts = len(x) * part // parts, len(x) * (part + 1) // parts, 0, 1
+    source, target = np.int64(x.ctypes.data) + first * x.strides[0], np.int64(out.ctypes.data) + first * out.strides[0]
     for index in range(len(matrices)):
         fields = np.int64(matrices.ctypes.data) + index * matrices.strides[0]
-        call(matrices[index, _PRODUCT], (fields, source, x.strides[0], target, out.strides[0], len(x), part, parts))
+        call(
+            matrices[index, _PRODUCT], (fields, source, x.strides[0], target, out.strides[0], end - first, part, parts)
+        )
         target += 4 * matrices[index, _ROWS]
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from sparsexpert.compat import Conversion, from_checkpoint
 from sparsexpert.errors import SparsexpertError, as_user_error
 from sparsexpert.models.building import saved_buffers
-from sparsexpert.storage.tensor_files import DTYPES
+from sparsexpert.storage.tensor_files import TYPE_NAMES
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 #: Parts of a name that checkpoints of one family have or lack, depending on what saved them.
@@ -71,7 +71,10 @@ def in_files(files: Sequence[Path], model: str) -> dict[str, Stored]:
             for name in opened.keys():  # noqa: SIM118
                 header = opened.get_slice(name)
                 found[name] = Stored(
-                    tuple(header.get_shape()), DTYPES[header.get_dtype()], partial(read, file, opened, name), (name,)
+                    tuple(header.get_shape()),
+                    getattr(torch, TYPE_NAMES[header.get_dtype()]),
+                    partial(read, file, opened, name),
+                    (name,),
                 )
     return found
 

@@ -1,10 +1,8 @@
 """Finding a model, checking it before any work, and loading fresh copies of it."""
 
 import hashlib
-import json
 import os
-import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cached_property, partial, reduce
 from pathlib import Path
 from typing import Any
@@ -18,15 +16,16 @@ from sparsexpert.errors import SparsexpertError, as_user_error
 from sparsexpert.models.building import architecture, auto_class, meta_model, positions
 from sparsexpert.models.checkpoint import INDEX, SINGLE, Stored, in_files, in_memory, match, shard_files, short_name
 from sparsexpert.models.dequantising import reader_for
+from sparsexpert.models.folders import ModelFolder
 from sparsexpert.models.integer_groups import is_integer_groups
-from sparsexpert.models.locating import fetch, locate, on_hub, quiet_transformers
+from sparsexpert.models.locating import locate, on_hub, quiet_transformers
 from sparsexpert.models.merging import CONFIG as ADAPTER_CONFIG
 from sparsexpert.models.merging import WEIGHTS as ADAPTER_WEIGHTS
 from sparsexpert.models.merging import SavedLora
 from sparsexpert.models.offloading import Offloader
 from sparsexpert.models.packed_loading import assemble, unpacking
 from sparsexpert.models.structure import Network, embedding_and_head
-from sparsexpert.storage.packed_file import FILE as PACKED_FILE
+from sparsexpert.storage.packed_bytes import FILE as PACKED_FILE
 from sparsexpert.storage.packed_file import read_packed
 from sparsexpert.storage.tensor_files import as_bytes
 
@@ -63,7 +62,7 @@ def _read_config(folder: Path, model: Any) -> Any:
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
-class ModelSource:
+class ModelSource(ModelFolder):
     """A Hub id, a folder or a live model. Whatever it is, it is never changed: `load` gives a copy.
 
     For a peft adapter, `folder` is that of its base model.
@@ -71,15 +70,10 @@ class ModelSource:
 
     def __init__(self, model: Any, tokenizer: Any = None, revision: str | None = None) -> None:
         self._live = None if isinstance(model, str | os.PathLike) else model
-        self.folder: Path | None = None
-        self.revision: str | None = None
         self.adapter: SavedLora | None = None
-        #: The Hub id and revision of the weights in `folder`.
-        self._hub: tuple[str, str] | None = None
         if self._live is None:
-            self.folder, self.revision = locate(str(model), revision)
-            self.name = str(model) if self.revision else self.folder.resolve().name
-            self._hub = (self.name, self.revision) if self.revision else None
+            super().__init__(str(model), *locate(str(model), revision))
+            assert self.folder is not None
             if (self.folder / ADAPTER_CONFIG).is_file() and not (self.folder / "config.json").is_file():
                 self._turn_to_base(self.folder)
             self.config = _read_config(self.folder, self.adapter.base if self.adapter else model)
@@ -88,7 +82,8 @@ class ModelSource:
                 "A live model must be a transformers model without adapters, with tokenizer= and no revision."
             )
         else:
-            self.config, self.name = model.config, Path(model.config.name_or_path).name or "model in memory"
+            super().__init__(Path(model.config.name_or_path).name or "model in memory", None, None)
+            self.config = model.config
         quantization = getattr(self.config, "quantization_config", None)
         self._reader = reader_for(quantization if self.folder else bool(quantization))
         self._has_groups = is_integer_groups(quantization or {})
@@ -103,7 +98,7 @@ class ModelSource:
         self.positions = positions(self.config)
 
     def _turn_to_base(self, folder: Path) -> None:
-        self._fetch([ADAPTER_WEIGHTS], ADAPTER_WEIGHTS)
+        self.fetch([ADAPTER_WEIGHTS], ADAPTER_WEIGHTS)
         self.adapter = adapter = SavedLora(folder, self.name)
         hint = f"Set base_model_name_or_path in its {ADAPTER_CONFIG} to a Hub id or a folder."
         if not adapter.base or not isinstance(adapter.base, str):
@@ -158,13 +153,6 @@ class ModelSource:
         """Return the entries of the config that decide what the weights compute."""
         return architecture(self.config)
 
-    def read_json(self, name: str) -> dict[str, Any]:
-        """Return a JSON file from beside the weights, or nothing if there is none."""
-        if self.folder is None or not (self.folder / name).is_file():
-            return {}
-        with as_user_error(f"{name} of {self.name} cannot be read", "fix or remove it"):
-            return dict(json.loads((self.folder / name).read_bytes()))
-
     def licence(self) -> dict[str, str]:
         """Return the licence fields of the model's card, as far as it has readable ones."""
         try:
@@ -178,6 +166,16 @@ class ModelSource:
         if self._live is not None:
             return self._live.generation_config.to_diff_dict()
         return self.read_json("generation_config.json")
+
+    @property
+    def vocabulary(self) -> int:
+        """The number of logits."""
+        return self.config.get_text_config().vocab_size
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The tokens at which the model's own settings end an answer."""
+        return token_ids((self.generation_settings() or self.config.get_text_config().to_dict()).get("eos_token_id"))
 
     def _built(self) -> Network:
         with as_user_error(f"The config of {self.name} describes no model", "restore it"), quiet_transformers():
@@ -198,7 +196,7 @@ class ModelSource:
             return "hf"
         named = (self.read_json("sparsexpert.json").get("export") or {}).get("format")
         if file := _OWN_FILES.get(str(named)):
-            self._fetch([file], file)
+            self.fetch([file], file)
         if (self.folder / PACKED_FILE).is_file():
             return "packed"
         if (self.folder / GGUF_FILE).is_file() and not any((self.folder / name).exists() for name in (SINGLE, INDEX)):
@@ -209,11 +207,6 @@ class ModelSource:
     def is_packed(self) -> bool:
         """Whether the weights can be run as they are packed."""
         return self.format == "packed" and not self.adapter
-
-    def _fetch(self, files: Sequence[str | Path], pattern: str) -> None:
-        assert self.folder is not None
-        if self._hub and not all((self.folder / file).exists() for file in files):
-            fetch(*self._hub, pattern)
 
     def assembled(self, dtype: torch.dtype, install: Callable[..., None]) -> Any:
         """Return the model of a packed folder."""
@@ -230,12 +223,8 @@ class ModelSource:
         if self.format in _OWN_FILES:
             return [self.folder / _OWN_FILES[self.format]]
         listed = shard_files(self.folder, self.name) if (self.folder / INDEX).exists() else [self.folder / SINGLE]
-        self._fetch(listed, "model*.safetensors*")
+        self.fetch(listed, "model*.safetensors*")
         return shard_files(self.folder, self.name)
-
-    def weight_bytes(self) -> int:
-        """Return the size of the weight files."""
-        return sum(file.stat().st_size for file in self.weight_files())
 
     @cached_property
     def _tensors(self) -> dict[str, Stored]:
@@ -272,16 +261,9 @@ class ModelSource:
         """Return a checksum of the config and the weight files, which is cheaper than `fingerprint`."""
         if self.folder is None:
             return self.fingerprint()
-        total = 0
-        adapter = [self.adapter.folder / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)] if self.adapter else []
-        for file in (self.folder / "config.json", *self.weight_files(), *adapter):
-            with (
-                as_user_error(f"{file.name} of {self.name} cannot be read", "fetch or copy it again"),
-                file.open("rb") as f,
-            ):
-                while chunk := f.read(2**20):
-                    total = zlib.crc32(chunk, total)
-        return f"{total:08x}"
+        return self._checksum(
+            *[self.adapter.folder / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)] if self.adapter else []
+        )
 
     def load(self, device: torch.device, dtype: torch.dtype, offload: bool = False) -> Network:
         """Return a fresh copy of the model. With `offload`, each block is read from disk only while it is in use."""

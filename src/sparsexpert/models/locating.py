@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import snapshot_download, try_to_load_from_cache
-from transformers.utils import logging
+lazy from huggingface_hub import snapshot_download, try_to_load_from_cache
+lazy from huggingface_hub.utils import disable_progress_bars
+lazy from transformers.utils import logging
 
 from sparsexpert.errors import SparsexpertError, as_user_error
 
@@ -22,7 +23,8 @@ TOKENIZER_FILES = (
     "additional_chat_templates/*",
 )
 OTHER_FILES = ("*processor_config.json", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
-_SMALL_FILES = [*TOKENIZER_FILES, *OTHER_FILES, "*config.json", "*.py", "README.md", "sparsexpert.json"]
+RUNTIME_FILE = "runtime.json"
+_SMALL_FILES = [*TOKENIZER_FILES, *OTHER_FILES, "*config.json", "*.py", "README.md", "sparsexpert.json", RUNTIME_FILE]
 
 
 @contextmanager
@@ -60,7 +62,7 @@ def locate(name: str, revision: str | None, files: Sequence[str] = _SMALL_FILES)
         "check the name and your login",
     ):
         try:
-            with quiet_transformers():
+            with disable_progress_bars():
                 folder = Path(snapshot_download(name, revision=revision, allow_patterns=list(files)))
         except FileNotFoundError:  # offline; transformers caches a model without its card or licence
             if not isinstance(cached := try_to_load_from_cache(name, "config.json", revision=revision), str):
@@ -73,6 +75,6 @@ def fetch(name: str, revision: str, pattern: str) -> None:
     """Download the files of a Hub model that match a pattern."""
     with (
         as_user_error(f"The weights of {name} cannot be fetched", "check the connection and the disk"),
-        quiet_transformers(),
+        disable_progress_bars(),
     ):
         snapshot_download(name, revision=revision, allow_patterns=[pattern])

@@ -2,10 +2,10 @@
 
 import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from sparsexpert import distributed
 from sparsexpert.calibration.statistics import calibration_budget
@@ -25,13 +25,12 @@ from sparsexpert.formats.manifest import read_manifest, read_seen, saved_format
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.structure import Network
 from sparsexpert.results import DataSource
+from sparsexpert.runs.saved_columns import with_saved_columns
 from sparsexpert.runtime.generation import generate_general_text
-from sparsexpert.settings.base import PLACEHOLDER
 from sparsexpert.settings.commands import PruneSettings
-from sparsexpert.settings.groups import Columns, SplitOptions, TaskOptions
+from sparsexpert.settings.groups import SplitOptions, TaskOptions
 from sparsexpert.training.executor import RecipeData
 
-C = TypeVar("C", bound=Columns)
 #: A generated answer may be this many times as long as all but the longest twentieth of the data's.
 _ANSWER_ROOM = 1.5
 
@@ -135,21 +134,6 @@ def _set_aside(pools: Sequence[list[Record]], seed: int) -> tuple[list[list[Reco
         others = set().union(*(other for other in keys if other is not own))
         rests.append([record for record in rest if not others or others.isdisjoint(prompt_hashes(record))] or rest)
     return rests, list({identity(record): record for _, held in parts for record in held}.values())
-
-
-def with_saved_columns(settings: C, source: ModelSource, data: list[Source]) -> tuple[C, list[Source]]:
-    """Read data through the expert's own --template, if no option says otherwise and the data has its columns."""
-    manifest = read_manifest(source)
-    template = manifest.prompt_format.template if manifest and manifest.prompt_format else None
-    if not (manifest and template and data) or settings.template or settings.prompt_column or settings.text_column:
-        return settings, data
-    data = [item.repeatable() for item in data]
-    wanted = {name.partition(".")[0].strip().casefold() for name in PLACEHOLDER.findall(template) if name}
-    row = next(data[0].rows(wanted), (None,))[0]
-    found = {str(name).strip().casefold() for name in row} if isinstance(row, Mapping) else set()
-    answers = settings.completion_column or manifest.settings.get("completion_column")
-    changes = {"template": template, "completion_column": answers} if wanted <= found else {}
-    return settings.model_copy(update=changes), data
 
 
 def _usage_notes(encoder: Encoder, settings: SplitOptions, saved: PromptFormat | None) -> list[str]:

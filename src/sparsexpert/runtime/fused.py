@@ -1,7 +1,5 @@
-"""Decoding one token of each sequence without running the model's Python code, which is slower than its products."""
+"""The `Decoder` inside a transformers model, whose Python code is slower than its products when it decodes."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +11,11 @@ from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from sparsexpert.kernels.cpu import as_array
-from sparsexpert.kernels.decoding import decode
-from sparsexpert.kernels.jit import threads
-from sparsexpert.models.structure import Network
+from sparsexpert.runtime.decoder import EMBEDDING, Decoder
+from sparsexpert.runtime.decoder_config import decoder_config
+from sparsexpert.runtime.layers import PackedLinear
 
 _CACHE_NAMES = ("cache", "past_key_values")
-#: For more, unpacking into the dense product is faster.
-_MOST_SEQUENCES = 16
 _UNDERSTOOD = {
     "input_ids",
     "attention_mask",
@@ -27,9 +23,24 @@ _UNDERSTOOD = {
     "use_cache",
     "cache_position",
     "return_dict",
-    "own_caches",
     *_CACHE_NAMES,
 }
+
+
+def decoder_of(model: Any, wide: bool) -> Decoder | None:
+    """Return a decoder that shares the matrices of a packed model on the CPU, if it can run that.
+
+    A `wide` cache is float32.
+    """
+    if model.dtype == torch.float16 or not (config := decoder_config(model)):
+        return None
+    modules = dict(model.named_modules())
+    if any(isinstance(module, torch.nn.Linear) for module in modules.values()):
+        return None
+    matrices = {name: module.operand.matrix for name, module in modules.items() if isinstance(module, PackedLinear)}
+    matrices[EMBEDDING] = modules[EMBEDDING].operands[0].matrix
+    weights = {name: weight.detach().float().numpy() for name, weight in model.named_parameters()}
+    return Decoder(config, matrices, weights, wide)
 
 
 @dataclass
@@ -42,107 +53,61 @@ class _Room:
     given: list[Tensor]
 
 
-def _room(cache: Any, length: int) -> _Room:
-    held = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
-    room = getattr(cache, "_sparsexpert_room", None)
-    if room is None or room.whole.shape[3] <= length or any(a is not b for a, b in zip(held, room.given, strict=True)):
-        _, groups, _, size = held[0].shape
-        whole = held[0].new_empty(len(cache.layers), 2, groups, length + max(64, length // 4), size)
-        room = cache._sparsexpert_room = _Room(whole, list(whole.flatten(0, 1).split(1)), held)
-        for part, tensor in zip(room.parts, held, strict=True):
-            part[:, :, :length] = tensor
-    return room
-
-
-def can_fuse(network: Network) -> bool:
-    """Say whether the fused decoding kernel computes what this model does."""
-    config = network.config
-    return (
-        network.family.fuses
-        and network.model.config is config
-        and config.hidden_act == "silu"
-        and config.num_attention_heads % config.num_key_value_heads == 0
-    )
-
-
 class FusedForward:
-    """Takes the place of the body's forward pass, and hands every other kind of call on to it."""
+    """Takes the place of the body's forward pass for one token of one sequence, and hands other calls on to it."""
 
-    def __init__(self, network: Network) -> None:
-        self._body, self._blocks = network.body, network.blocks
-        layers: list[Any] = [block.module for block in network.blocks]
-        norms = [norm for layer in layers for norm in (layer.input_layernorm, layer.post_attention_layernorm)]
-        self._norms = torch.stack([norm.weight for norm in (*norms, self._body.norm)]).float().numpy()
-        attention = [layer.self_attn for layer in layers]
-        self._head_norms = np.zeros((len(layers), 2, 0), np.float32)
-        if hasattr(attention[0], "q_norm"):
-            weights = [torch.stack([module.q_norm.weight, module.k_norm.weight]) for module in attention]
-            self._head_norms = torch.stack(weights).float().numpy()
-        self._rotates = np.array([bool(getattr(module, "use_rope", True)) for module in attention])
-        self._shape = network.config.num_key_value_heads, attention[0].head_dim
-        self._window = getattr(network.config, "sliding_window", None) or math.inf
-        self._constants = float(network.config.rms_norm_eps), float(attention[0].scaling)
-        self._operands = [[matrix.layer.operand for matrix in block.matrices] for block in network.blocks]
-        self.__setstate__({})
+    def __init__(self, body: Any, decoder: Decoder) -> None:
+        self._body, self.decoder = body, decoder
+        self._dtype = torch.float32 if decoder.cache_dtype == np.float32 else torch.bfloat16
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Take the addresses from the operands, and again in a copy."""
-        vars(self).update(state)
-        self._matrices = np.array([[operand.fields[0] for operand in block] for block in self._operands])
+    def _room(self, cache: Any, length: int) -> _Room:
+        held = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
+        room = getattr(cache, "_sparsexpert_room", None)
+        if (
+            room is None
+            or room.whole.shape[3] <= length
+            or any(a is not b for a, b in zip(held, room.given, strict=True))
+        ):
+            whole = torch.from_numpy(self.decoder.empty_cache(length)).view(self._dtype)
+            room = cache._sparsexpert_room = _Room(whole, list(whole.flatten(0, 1).split(1)), held)
+            for part, tensor in zip(room.parts, held, strict=True):
+                part[:, :, :length] = tensor
+        return room
 
     def _holds(self, cache: Any) -> bool:
-        """Say whether the kernel can attend to a cache, which it does to the whole."""
-        if type(cache) is not DynamicCache or len(cache.layers) != len(self._blocks):
+        """Say whether a cache has every token of one sequence, in the decoder's type."""
+        config = self.decoder.config
+        if type(cache) is not DynamicCache or len(cache.layers) != len(config.blocks):
             return False
         keys = cache.layers[0].keys
         return (
             all(type(layer) is DynamicLayer for layer in cache.layers)
             and keys is not None
-            and keys.shape[:2] + keys.shape[3:] == (1, *self._shape)
-            and keys.shape[2] < self._window
-            and keys.dtype in (torch.float32, torch.bfloat16)
+            and (*keys.shape[:2], *keys.shape[3:], keys.dtype) == (1, config.key_heads, config.head_size, self._dtype)
         )
 
-    def _fits(self, arguments: dict[str, Any], caches: Sequence[Any]) -> bool:
-        ids, mask, config = arguments.get("input_ids"), arguments.get("attention_mask"), self._body.config
+    def _fits(self, arguments: dict[str, Any], cache: Any) -> bool:
+        ids, mask, places = map(arguments.get, ("input_ids", "attention_mask", "position_ids"))
         asked = {name for name, value in arguments.items() if value is not None and value is not False}
         return (
             ids is not None
-            and ids.shape == (1, len(caches))
-            and len(caches) <= _MOST_SEQUENCES
+            and ids.shape == (1, 1)
+            and int(ids) >= 0
             and asked <= _UNDERSTOOD
-            and all(map(self._holds, caches))
-            and not (config.output_hidden_states or config.output_attentions)
+            and self._holds(cache)
+            and not (self._body.config.output_hidden_states or self._body.config.output_attentions)
             and (mask is None or (isinstance(mask, Tensor) and mask.ndim == 2 and bool(mask.all())))
+            and (places is None or places.tolist() == [[cache.get_seq_length()]])
         )
 
     def __call__(self, *args: Any, **arguments: Any) -> Any:
-        """Decode with the fused kernel if the call allows it, and else run the body's own forward pass.
-
-        With `own_caches`, as in `BatchedModel`, each token of the row belongs to another sequence.
-        """
-        body = self._body
-        cache = next((arguments[name] for name in _CACHE_NAMES if arguments.get(name) is not None), None)
-        if args or not self._fits(arguments, caches := arguments.get("own_caches", [cache])):
-            return type(body).forward(body, *args, **arguments)
-        lengths, places = [own.layers[0].keys.shape[2] for own in caches], arguments.get("position_ids")
-        embedded = body.embed_tokens(arguments["input_ids"])
-        hidden, rooms = embedded.float().contiguous(), list(map(_room, caches, lengths))
-        angles = torch.stack(body.rotary_emb(hidden, torch.tensor([lengths]) if places is None else places), 2)
-        tables = (
-            self._matrices,
-            self._norms,
-            self._head_norms,
-            self._rotates,
-            angles.view(len(caches), 2, self._shape[1]).numpy(),
-        )
-        where = [
-            (room.whole.data_ptr(), room.whole.shape[3], length) for room, length in zip(rooms, lengths, strict=True)
-        ]
-        with threads() as parts:
-            decode(hidden[0].numpy(), *tables, np.array(where), as_array(rooms[0].whole), *self._constants, parts)
-        for own, room, length in zip(caches, rooms, lengths, strict=True):
-            room.given = [part.narrow(2, 0, length + 1) for part in room.parts]
-            for layer, keys, values in zip(own.layers, room.given[::2], room.given[1::2], strict=True):
-                layer.keys, layer.values = keys, values
-        return BaseModelOutputWithPast(hidden.to(embedded.dtype), cache)
+        """Decode with the decoder if the call allows it, and else run the body's own forward pass."""
+        cache: Any = next((arguments[name] for name in _CACHE_NAMES if arguments.get(name) is not None), None)
+        if args or not self._fits(arguments, cache):
+            return type(self._body).forward(self._body, *args, **arguments)
+        room = self._room(cache, length := cache.get_seq_length())
+        hidden = self.decoder.hidden_states([int(arguments["input_ids"])], [as_array(room.whole)], [length], 1)
+        room.given = [part.narrow(2, 0, length + 1) for part in room.parts]
+        for layer, keys, values in zip(cache.layers, room.given[::2], room.given[1::2], strict=True):
+            layer.keys, layer.values = keys, values
+        return BaseModelOutputWithPast(torch.from_numpy(hidden)[None].to(self._dtype), cache)

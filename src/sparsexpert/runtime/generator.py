@@ -9,42 +9,32 @@ from sparsexpert.data.prompts import PromptFormat
 from sparsexpert.data.records import Chat, Message, texts
 from sparsexpert.data.tokens import Encoder
 from sparsexpert.errors import SparsexpertError
-from sparsexpert.models.loading import ModelSource, token_ids
 from sparsexpert.results import Generation
-from sparsexpert.runtime.batching import BatchedModel
-from sparsexpert.runtime.context import Context
 from sparsexpert.runtime.engine import Engine, Request
-from sparsexpert.runtime.loading import open_model
 from sparsexpert.runtime.sampling import Sampling
+from sparsexpert.runtime.sources import Source, open_for_engine
 from sparsexpert.runtime.text_stream import TextStream
 from sparsexpert.settings.base import is_unicode
 from sparsexpert.settings.commands import GenerateSettings
-from sparsexpert.settings.groups import Hardware
 
 Listener = Callable[[str], None]
 #: The rows of a file that are answered together, and the most tokens that their caches may come to hold.
 _BATCH_SIZE, _CACHED_TOKENS = 64, 2**15
 
 
-def stop_tokens(source: ModelSource, encoder: Encoder) -> list[int]:
+def stop_tokens(source: Source, encoder: Encoder) -> set[int]:
     """Return the tokens that end an answer: the model's own, and those of the prompt format."""
-    own = (source.generation_settings() or source.config.get_text_config().to_dict()).get("eos_token_id")
-    return token_ids(source.tokenizer.eos_token_id, own, sorted(encoder.stops()))
-
-
-def open_batched(source: ModelSource, settings: Hardware) -> BatchedModel:
-    """Return a model for an `Engine`."""
-    return BatchedModel(open_model(source, settings))
+    return {*source.stop_ids, *encoder.stops()}
 
 
 class Generator:
     """Generates answers. A prompt that extends the last prompt and answer reuses their KV cache."""
 
-    def __init__(self, source: ModelSource, settings: GenerateSettings, prompt_format: PromptFormat) -> None:
+    def __init__(self, source: Source, settings: GenerateSettings, prompt_format: PromptFormat) -> None:
         self._settings, self._tokenizer, self._positions = settings, source.tokenizer, source.positions
         self._encoder = Encoder(source.tokenizer, source.positions, prompt_format)
-        self._model, self._stops = open_batched(source, settings), stop_tokens(source, self._encoder)
-        self._last: Context | None = None
+        self._model, self._stops = open_for_engine(source, settings), stop_tokens(source, self._encoder)
+        self._engine = Engine(self._model, self._stops, 1, conversation=True)
         self._turns = 0
 
     def encode(self, chat: Chat, place: str = "The prompt") -> list[int]:
@@ -66,16 +56,22 @@ class Generator:
 
     def generate(self, ids: list[int], listener: Listener | None = None) -> Generation:
         """Return the answer to a prompt's tokens. `listener` receives its text piece by piece."""
-        engine, text, started = Engine(self._model, self._stops, 1), TextStream(self._tokenizer), time.perf_counter()
-        request, pieces = Request(ids, self._sampling(self._turns), self._last), list[str]()
-        self._last, self._turns = None, self._turns + 1
-        engine.waiting.append(request)
-        while not request.finish:
-            if engine.step():
-                pieces.append(text.add(next(iter(request.answer[len(pieces) :]), None), bool(request.finish)))
-                if listener and pieces[-1]:
-                    listener(pieces[-1])
-        self._last = request.context
+        request, text, started = (
+            Request(ids, self._sampling(self._turns)),
+            TextStream(self._tokenizer),
+            time.perf_counter(),
+        )
+        self._engine.waiting.append(request)
+        self._turns, pieces = self._turns + 1, list[str]()
+        try:
+            while not request.finish:
+                self._engine.step()
+                for token in [*request.answer[len(pieces) :], *[None] * bool(request.finish)]:
+                    pieces.append(text.add(token, token is None))
+                    if listener and pieces[-1]:
+                        listener(pieces[-1])
+        finally:
+            request.cancel()
         return Generation("".join(pieces), len(request.tokens), time.perf_counter() - started)
 
     def generate_batch(self, prompts: Sequence[list[int]], first: int) -> list[tuple[dict[str, str], int]]:
@@ -89,8 +85,7 @@ class Generator:
         engine.waiting += requests
         with progress.task("Generating", len(requests)) as advance:
             while engine.waiting or engine.running:
-                for request in (request for request in engine.step() if request.finish):
-                    request.context.cache = None
+                for _ in (request for request in engine.step() if request.finish):
                     advance()
         return [(self._columns(request.answer), len(request.answer)) for request in requests]
 

@@ -12,7 +12,8 @@ from sparsexpert.errors import SparsexpertError
 from sparsexpert.hardware.devices import choose_device, choose_dtype
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.patching import replace_forward
-from sparsexpert.models.structure import Network
+from sparsexpert.runtime.batching import BatchedModel
+from sparsexpert.runtime.engine import Model
 from sparsexpert.runtime.layers import install_packed
 from sparsexpert.settings.groups import Hardware
 
@@ -50,10 +51,10 @@ def installer(device: torch.device, triton: bool = False) -> Callable[..., None]
 def ready(model: Any, device: torch.device) -> Any:
     """Return a model whose packed matrices are in place, with fused decoding where device and family allow it."""
     if device.type == "cpu":
-        from sparsexpert.runtime.fused import FusedForward, can_fuse
+        from sparsexpert.runtime.fused import FusedForward, decoder_of
 
-        if can_fuse(network := Network(model)):
-            replace_forward(network.body, FusedForward(network))
+        if decoder := decoder_of(model, model.dtype == torch.float32):
+            replace_forward(model.model, FusedForward(model.model, decoder))
     model.save_pretrained, model.tie_weights = _refuse_saving, _already_tied
     return model
 
@@ -71,3 +72,14 @@ def open_model(source: ModelSource, settings: Hardware, only_to_run: bool = True
         if has_kernels(network) and (converted := use_where_faster(network)):
             progress.note(f"{len(converted):,} matrices run faster in PyTorch's 2:4 kernels, and use them.")
     return network.model.requires_grad_(not only_to_run)
+
+
+def open_batched(source: ModelSource, settings: Hardware) -> Model:
+    """Return a model for an `Engine`: the `Decoder` if that can run it, and else transformers' forward pass."""
+    model = open_model(source, settings)
+    if source.is_packed and model.device.type == "cpu":
+        from sparsexpert.runtime.fused import decoder_of
+
+        if decoder := decoder_of(model, settings.dtype == "float32"):
+            return decoder
+    return BatchedModel(model)

@@ -46,7 +46,7 @@ class PackedQuantizer(HfQuantizer):
 
     def update_attn_implementation(self, config: Any) -> Any:
         """Name the weight file. This is the one hook that gets the config before transformers looks for that."""
-        from sparsexpert.storage.packed_file import FILE
+        from sparsexpert.storage.packed_bytes import FILE
 
         config.transformers_weights = FILE
         return config

@@ -1,12 +1,31 @@
-"""Timing prefill and decoding apart, through transformers' own `generate`."""
+"""Timing prefill and decoding apart. Each function returns the tokens a second of both."""
 
 import time
 from typing import Any
 
-import torch
+import numpy as np
+lazy import torch
 
 from sparsexpert.models.locating import quiet_transformers
-from sparsexpert.runtime.generation import decoding
+from sparsexpert.runtime.context import Context
+from sparsexpert.runtime.engine import PREFILL_TOKENS, Model
+lazy from sparsexpert.runtime.generation import decoding
+
+
+def _prompt(vocabulary: int, tokens: int) -> list[int]:
+    return np.random.default_rng(0).integers(vocabulary // 8, vocabulary // 2, tokens).tolist()
+
+
+def engine_speed(model: Model, vocabulary: int, prompt_tokens: int, new_tokens: int) -> tuple[float, float]:
+    """Time the passes that an `Engine` makes, with no draft and no cache to reuse."""
+    context, start = Context(_prompt(vocabulary, prompt_tokens)), time.perf_counter()
+    while context.cached < prompt_tokens:
+        logits = model.prefill(context, PREFILL_TOKENS)
+    first = time.perf_counter()
+    for _ in range(new_tokens):
+        context.tokens.append(int(logits.argmax()))
+        (logits,) = model.decode([context])
+    return prompt_tokens / (first - start), new_tokens / (time.perf_counter() - first)
 
 
 class _Clock:
@@ -23,10 +42,9 @@ class _Clock:
 
 
 def tokens_per_second(model: Any, prompt_tokens: int, new_tokens: int) -> tuple[float, float]:
-    """Return the speed of the prompt up to the first new token, and that of `new_tokens` tokens after it."""
-    size, clock = model.config.get_text_config().vocab_size, _Clock()
-    generator = torch.Generator().manual_seed(0)
-    ids = torch.randint(size // 8, size // 2, (1, prompt_tokens), generator=generator).to(model.device)
+    """Time transformers' own `generate`: up to the first new token, and then `new_tokens` more."""
+    ids = torch.tensor([_prompt(model.config.get_text_config().vocab_size, prompt_tokens)], device=model.device)
+    clock = _Clock()
     with decoding(model, new_tokens + 1, None), quiet_transformers():
         model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), streamer=clock)
     start, first, *_, last = clock.times

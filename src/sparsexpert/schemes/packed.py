@@ -9,20 +9,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from sparsexpert.schemes.streams import PADDING, Streams, exclusive_sum, from_nibbles, padded_shape
 from sparsexpert.schemes.tile_kinds import (
     GROUP_SIZE,
     HAS_BITMAP,
-    MATRIX_KINDS,
     MIXED,
     PLANE,
     PLANES,
-    SCALE_BYTES,
     STREAMED_BITS,
     TILE_KINDS,
     TILE_ROWS,
     TileKind,
 )
-from sparsexpert.schemes.tiles import AXIS_HEADER, PADDING, Axis, TileCodes, least_bytes, padded_shape
+from sparsexpert.schemes.tiles import Axis, TileCodes
 
 _TILE = TILE_ROWS * GROUP_SIZE
 
@@ -51,23 +50,15 @@ def _by_eighth(codes: Tensor) -> Tensor:
 
 def _tiles_by_kind(kinds: np.ndarray, device: torch.device) -> Iterator[tuple[TileKind, Tensor, Tensor]]:
     """Yield each kind that is there, with the indices of its tiles and of their first planes."""
-    firsts = _exclusive_sum(PLANES[kinds])
+    firsts = exclusive_sum(PLANES[kinds])
     for number, kind in enumerate(TILE_KINDS):
         if len(own := np.flatnonzero(kinds == number)):
             yield kind, torch.from_numpy(own).to(device), torch.from_numpy(firsts[own]).to(device)
 
 
-def _exclusive_sum(counts: np.ndarray) -> np.ndarray:
-    return np.cumsum(counts) - counts
-
-
 def _nibbles(values: np.ndarray) -> np.ndarray:
     values = np.pad(values.astype(np.uint8), (0, len(values) % 2))
     return values[::2] | values[1::2] << 4
-
-
-def _from_nibbles(stream: np.ndarray) -> np.ndarray:
-    return np.stack([stream & 15, stream >> 4], 1).ravel()
 
 
 def _axis_bytes(axis: Axis) -> np.ndarray:
@@ -85,79 +76,22 @@ def _streamed(kinds: np.ndarray, codes: Tensor) -> tuple[Tensor, Tensor, Tensor]
 
 
 @dataclass(frozen=True, eq=False)
-class Packed:
-    """A stored matrix. Making one checks every size and position, so that no kernel can read outside `values`."""
+class Packed(Streams):
+    """A stored matrix whose bytes are a tensor on the CPU."""
 
-    #: A key of MATRIX_KINDS.
-    kind: str
-    rows: int
-    columns: int
-    outliers: int
-    #: Bytes.
     values: Tensor
 
-    def __post_init__(self) -> None:
-        sizes, values = (self.rows, self.columns, self.outliers + 1), self.values
-        if self.kind not in MATRIX_KINDS or not all(type(size) is int and size > 0 for size in sizes):
-            raise ValueError("its kind or shape is not valid")
-        if self.outliers and self.kind != MIXED:
-            raise ValueError("its kind has no outliers")
-        if (values.dtype, values.ndim, values.is_contiguous(), values.device.type) != (torch.uint8, 1, True, "cpu"):
+    @cached_property
+    def array(self) -> np.ndarray:
+        """A view of the bytes."""
+        if (self.values.dtype, self.values.device.type) != (torch.uint8, "cpu"):
             raise ValueError("the type of its values is wrong")
-        least = least_bytes(self.rows, self.columns, self.kind == MIXED)
-        if len(values) < least or self.kinds.max() >= MATRIX_KINDS[self.kind].stop:
-            raise ValueError("its values are too few, or name a kind of tile that does not exist")
-        positions, (height, width) = self.streams["positions"].view("<u4"), padded_shape(self.rows, self.columns)
-        if (positions[1:] <= positions[:-1]).any() or (positions.astype(np.int64) >= height * width).any():
-            raise ValueError("its outliers are out of order, or outside it")
-        if min(self.axis(name).per_octave for name in ("rows", "columns")) < 1:
-            raise ValueError("the grid of its scales is not valid")
-
-    @property
-    def description(self) -> dict[str, int | str]:
-        """What a file's header says of it."""
-        return {"kind": self.kind, "rows": self.rows, "columns": self.columns, "outliers": self.outliers}
-
-    @property
-    def groups(self) -> int:
-        """The number of tiles in a band of 8 rows."""
-        return -(-self.columns // GROUP_SIZE)
-
-    @cached_property
-    def kinds(self) -> np.ndarray:
-        """Each tile's index into ALL_KINDS, a band after another."""
-        count = -(-self.rows // TILE_ROWS) * self.groups
-        return _from_nibbles(self.values.numpy()[-((count + 1) // 2) :])[:count] + MATRIX_KINDS[self.kind].start
-
-    def tile_sizes(self) -> np.ndarray:
-        """Return (3, tiles): each tile's bytes of planes, its bytes of scales, and its bits in the stream of codes."""
-        planes, stored, sparse = PLANES[self.kinds], np.full(len(self.kinds), _TILE), HAS_BITMAP[self.kinds] > 0
-        if PLANE * planes.sum() > len(self.values):
-            raise ValueError("the size of its values is wrong")
-        bitmaps = self.values.numpy()[: PLANE * planes.sum()].reshape(-1, PLANE)[_exclusive_sum(planes)[sparse]]
-        stored[sparse] = np.bitwise_count(bitmaps.view(np.uint64)).sum(1, np.int64)
-        return np.stack([PLANE * planes, SCALE_BYTES[self.kinds], STREAMED_BITS[self.kinds] * stored])
-
-    @cached_property
-    def streams(self) -> dict[str, np.ndarray]:
-        """The parts of `values`, by name. No offset is stored, so none can be wrong."""
-        planes, scales, bits = self.tile_sizes().sum(1).tolist()
-        sizes = {"planes": planes, "codes": (bits + 7) // 8, "scales": scales}
-        sizes |= {"positions": 4 * self.outliers, "outliers": 2 * self.outliers}
-        sizes |= {name: (AXIS_HEADER + 2 * getattr(self, name)) * (self.kind == MIXED) for name in ("rows", "columns")}
-        sizes |= {"padding": PADDING, "kinds": (len(self.kinds) + 1) // 2}
-        if sum(sizes.values()) != len(self.values):
-            raise ValueError("the size of its values is wrong")
-        return dict(zip(sizes, np.split(self.values.numpy(), np.cumsum(list(sizes.values()))[:-1]), strict=True))
+        return self.values.numpy()
 
     def axis(self, name: str) -> Axis:
         """Return the order and scales of the "rows" or the "columns"."""
-        if self.kind != MIXED:
-            zeros = torch.zeros(getattr(self, name), dtype=torch.uint8)
-            return Axis(zeros, zeros, 0)
-        header, bytes_ = np.split(self.streams[name], [AXIS_HEADER])
-        ranks, exponents = torch.from_numpy(bytes_).view(2, -1)
-        return Axis(ranks, exponents, *header.view("<i2").tolist())
+        ranks, exponents, *grid = self.axis_fields(name)
+        return Axis(torch.from_numpy(ranks), torch.from_numpy(exponents), *grid)
 
     @property
     def axes(self) -> tuple[Axis, Axis]:
@@ -213,7 +147,7 @@ class Packed:
         matrix = codes.new_empty(padded_shape(self.rows, self.columns))
         _by_eighth(matrix).copy_(codes.view(-1, self.groups, 8, TILE_ROWS, 8))
         scales = np.zeros((len(kinds), TILE_ROWS), np.uint8)
-        scales[kinds > 0] = _from_nibbles(self.streams["scales"]).reshape(-1, TILE_ROWS)
+        scales[kinds > 0] = from_nibbles(self.streams["scales"]).reshape(-1, TILE_ROWS)
         rows, columns = (Axis(a.ranks.to(device), a.exponents.to(device), *a[2:]) for a in self.axes)
         parts = torch.from_numpy(kinds).view(-1, self.groups), _by_row(scales, self.groups), matrix
         return TileCodes(rows, columns, *(part.to(device) for part in (*parts, *self.outlier_list())))

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sparsexpert.schemes.streams import least_bytes
+from sparsexpert.schemes.streams import padded_shape as padded_shape
 from sparsexpert.schemes.tile_kinds import (
     GROUP_SIZE,
     PLANE,
@@ -18,10 +20,6 @@ from sparsexpert.schemes.tile_kinds import (
 
 #: An outlier is a uint32 position and a bfloat16 value.
 OUTLIER_BYTES = 6
-#: Bytes after the last stream, since kernels load whole vectors.
-PADDING = 64
-#: An axis begins with its offset and its steps to an octave, as int16.
-AXIS_HEADER = 4
 _FINEST = 128
 _TRELLIS = torch.tensor([kind.has_trellis for kind in TILE_KINDS])
 #: (kinds, 256): what each index stands for.
@@ -65,17 +63,6 @@ class Axis(NamedTuple):
         start = (255 - factor * (high - low)) // 2
         exponents = (start + factor * (self.exponents.int() - low)).byte()
         return Axis(self.ranks, exponents, start + factor * (self.offset - low), factor * self.per_octave)
-
-
-def padded_shape(rows: int, columns: int) -> tuple[int, int]:
-    """Return the shape of the whole tiles that hold a matrix."""
-    return rows + -rows % TILE_ROWS, columns + -columns % GROUP_SIZE
-
-
-def least_bytes(rows: int, columns: int, is_sorted: bool = True) -> int:
-    """Return the size of a matrix without its tiles. Only mixed matrices are sorted."""
-    height, width = padded_shape(rows, columns)
-    return (height * width // (8 * PLANE) + 1) // 2 + (2 * (rows + columns) + 2 * AXIS_HEADER) * is_sorted + PADDING
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,10 +14,10 @@ from sparsexpert.data.prompts import PromptFormat, untrained_format
 from sparsexpert.data.records import Chat, Message
 from sparsexpert.data.tokens import Encoder, choose_window
 from sparsexpert.errors import SparsexpertError
-from sparsexpert.models.loading import ModelSource
 from sparsexpert.runtime.engine import CANCELLED, LENGTH, STOP, Engine, Request
-from sparsexpert.runtime.generator import open_batched, stop_tokens
+from sparsexpert.runtime.generator import stop_tokens
 from sparsexpert.runtime.sampling import Sampling, Token
+from sparsexpert.runtime.sources import Source, open_for_engine
 from sparsexpert.runtime.text_stream import TextStream
 from sparsexpert.server.requests import ApiError, Body, ChatBody, CompletionBody
 from sparsexpert.server.worker import Worker
@@ -97,20 +97,20 @@ def _call_in(loop: asyncio.AbstractEventLoop, function: Callable[..., None], *ar
 class Service:
     """A model that answers request bodies."""
 
-    def __init__(self, source: ModelSource, settings: ServeSettings, prompt_format: PromptFormat, dated: bool) -> None:
+    def __init__(self, source: Source, settings: ServeSettings, prompt_format: PromptFormat, dated: bool) -> None:
         """If `dated`, the chat template is told the day of each request."""
         self.name, self.tokenizer, self._dated = settings.name or source.name, source.tokenizer, dated
         self.seq_len = choose_window(settings.seq_len or min(source.positions, _SEQ_LEN), None, source.positions)
         self.most_bytes = max(2**20, _BYTES_PER_TOKEN * self.seq_len)
         self._capacity, self._taken = settings.batch_size + settings.max_queue, 0
-        self._vocabulary = source.config.get_text_config().vocab_size
+        self._vocabulary = source.vocabulary
         # A long prompt takes a while to tokenise, so a thread does that, with a tokenizer of its own.
         self._encoder, self._encoding = (
             Encoder(copy.deepcopy(source.tokenizer), self.seq_len, prompt_format),
             ThreadPoolExecutor(1),
         )
         stops = stop_tokens(source, self._encoder)
-        self._worker = Worker(Engine(open_batched(source, settings), stops, settings.batch_size))
+        self._worker = Worker(Engine(open_for_engine(source, settings), stops, settings.batch_size))
 
     def close(self) -> None:
         """End the threads."""

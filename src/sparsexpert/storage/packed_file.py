@@ -1,27 +1,20 @@
 """The packed model's file. docs/packed-format.md describes it."""
 
 import json
-import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from sparsexpert.errors import SparsexpertError, first_line
 from sparsexpert.schemes.packed import Packed
 from sparsexpert.schemes.scheme import stored_matrix
 from sparsexpert.storage import packed_v1
+from sparsexpert.storage.packed_bytes import FILE, FORMAT_VERSION, KEY, RawTensor, checksum, read_bytes, refusing_damage
 from sparsexpert.storage.tensor_files import as_bytes, file_header, tensor_file
-
-FILE = "packed.safetensors"
-FORMAT_VERSION = 2
-_LINE = 64
-_KEY = "sparsexpert"
 
 
 @dataclass(frozen=True)
@@ -58,8 +51,8 @@ class Parts:
         }
 
 
-def _metadata(described: Any, checksum: int) -> dict[str, str]:
-    return {_KEY: json.dumps({"format_version": FORMAT_VERSION, "matrices": described, "checksum": checksum})}
+def _metadata(described: Any, crc: int) -> dict[str, str]:
+    return {KEY: json.dumps({"format_version": FORMAT_VERSION, "matrices": described, "checksum": crc})}
 
 
 def header_bytes(meta: dict[str, Tensor], described: Any) -> int:
@@ -87,57 +80,35 @@ def unflatten(tensors: dict[str, Tensor], described: Any, version: int = FORMAT_
     return Contents(matrices, tensors)
 
 
-def _checksum(tensors: Iterable[tuple[str, Tensor]], described: Any) -> int:
-    """Return the CRC-32 of the description and the tensors, which must come in the order of their names."""
-    total = zlib.crc32(json.dumps(described, sort_keys=True).encode())
-    for name, tensor in tensors:
-        total = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), total)
-        total = zlib.crc32(as_bytes(tensor), total)
-    return total
+def _raw(tensor: Tensor) -> RawTensor:
+    return RawTensor(str(tensor.dtype).removeprefix("torch."), list(tensor.shape), np.asarray(as_bytes(tensor)))
+
+
+def _tensor(raw: RawTensor) -> Tensor:
+    dtype = getattr(torch, raw.dtype)
+    return (
+        torch.from_numpy(raw.data).view(dtype).view(raw.shape) if len(raw.data) else torch.empty(raw.shape, dtype=dtype)
+    )
 
 
 def write_packed(folder: Path, parts: Parts) -> None:
     """Write the packed file into `folder`. The header holds the checksum, so each tensor is read twice."""
     meta: dict[str, Tensor] = {}
 
-    def look(name: str) -> tuple[str, Tensor]:
+    def look(name: str) -> tuple[str, RawTensor]:
         tensor = parts.tensors[name]()
         meta[name] = tensor.to("meta")
-        return name, tensor
+        return name, _raw(tensor)
 
-    checksum = _checksum(map(look, sorted(parts.tensors)), parts.described)
-    with tensor_file(folder / FILE, meta, _metadata(parts.described, checksum)) as write:
+    crc = checksum(map(look, sorted(parts.tensors)), parts.described)
+    with tensor_file(folder / FILE, meta, _metadata(parts.described, crc)) as write:
         for name, read in parts.tensors.items():
             write(name, read())
 
 
-def _read_together(opened: Any, size: int) -> dict[str, Tensor]:
-    """Read all tensors into one NumPy array, which on Linux lies on huge pages. Those stream faster."""
-    names, tensors, at = opened.keys(), {}, 0
-    room = np.empty(size + _LINE * (len(names) + 1), np.uint8)
-    for name in names:
-        tensor = opened.get_tensor(name)
-        at += -(room.ctypes.data + at) % _LINE
-        place = torch.from_numpy(room[at : at + tensor.nbytes])
-        tensors[name] = place.view(tensor.dtype).view(tensor.shape).copy_(tensor)
-        at += tensor.nbytes
-    return tensors
-
-
 def read_packed(folder: Path) -> Contents:
-    """Read and check the whole file. It is not mapped, so a later change to it cannot reach a running model."""
-    file = folder / FILE
-    try:
-        with safe_open(file, "pt", backend="pread") as opened:
-            header = json.loads(opened.metadata()[_KEY])
-            if (version := header["format_version"]) not in (1, FORMAT_VERSION):
-                raise SparsexpertError(f"{file} has format version {version}; upgrade sparsexpert.")
-            if version == 1:  # apart, so that each is freed once it is converted
-                tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
-            else:
-                tensors = _read_together(opened, file.stat().st_size)
-        if _checksum(sorted(tensors.items()), header["matrices"]) != header["checksum"]:
-            raise ValueError("its checksum differs")
-        return unflatten(tensors, header["matrices"], version)
-    except (SafetensorError, OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
-        raise SparsexpertError(f"{file} is damaged ({first_line(error)}); copy or export it again.") from None
+    """Read and check the whole file."""
+    raw, header = read_bytes(folder)
+    with refusing_damage(folder):
+        tensors = {name: _tensor(raw.pop(name)) for name in list(raw)}
+        return unflatten(tensors, header["matrices"], header["format_version"])

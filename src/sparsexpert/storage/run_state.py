@@ -12,9 +12,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
+import numpy as np
 from safetensors import safe_open
-from torch import Tensor
+from safetensors.numpy import save
+lazy import torch
+lazy from torch import Tensor
 
 from sparsexpert import distributed
 from sparsexpert.errors import as_user_error
@@ -22,7 +24,7 @@ from sparsexpert.storage.atomic import atomic_file
 from sparsexpert.storage.tensor_files import tensor_file
 
 T = TypeVar("T")
-Tensors = dict[str, Tensor]
+type Tensors = dict[str, Tensor]
 #: Work that goes in small steps is saved this often.
 SECONDS_BETWEEN_SAVES = 60.0
 #: The value is a tensor of bytes, since a file's header has a size limit.
@@ -74,19 +76,23 @@ class RunState:
     def put(self, name: str, tensors: Mapping[str, Tensor], value: Any = None) -> None:
         """Save an entry."""
 
-        def save() -> None:
-            entry = {**tensors, _VALUE: torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)}
-            with atomic_file(self._file(name), durable=self.durable) as draft, tensor_file(draft, entry, {}) as write:
-                for key, tensor in entry.items():
-                    write(key, tensor)
+        def write_entry() -> None:
+            text = np.frombuffer(bytearray(json.dumps(value).encode()), np.uint8)
+            with atomic_file(self._file(name), durable=self.durable) as draft:
+                if not tensors:  # needs no torch
+                    draft.write_bytes(save({_VALUE: text}))
+                    return
+                with tensor_file(draft, entry := {**tensors, _VALUE: torch.from_numpy(text)}, {}) as write:
+                    for key, tensor in entry.items():
+                        write(key, tensor)
 
-        self._do(save)
+        self._do(write_entry)
 
     @contextmanager
-    def _opened(self, name: str) -> Iterator[Any]:
+    def _opened(self, name: str, framework: str = "pt") -> Iterator[Any]:
         with (
             as_user_error(f"{self._file(name)} cannot be read", "start the run again"),
-            safe_open(self._file(name), "pt", backend="pread") as opened,
+            safe_open(self._file(name), framework, backend="pread") as opened,
         ):
             yield opened
 
@@ -107,7 +113,8 @@ class RunState:
 
     def value(self, name: str) -> Any:
         """Read an entry's JSON value."""
-        return json.loads(self.tensor(name, _VALUE).numpy().tobytes())
+        with self._opened(name, "np") as opened:
+            return json.loads(opened.get_tensor(_VALUE).tobytes())
 
     def has_result(self, key: str) -> bool:
         """Say whether `once` has a result under `key`."""

@@ -6,24 +6,25 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
+lazy import torch
+lazy from torch import Tensor
 
-_TYPES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.bfloat16: "BF16",
-    torch.float16: "F16",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
+#: torch's name for each type of safetensors.
+TYPE_NAMES = {
+    "F64": "float64",
+    "F32": "float32",
+    "BF16": "bfloat16",
+    "F16": "float16",
+    "I64": "int64",
+    "I32": "int32",
+    "I16": "int16",
+    "I8": "int8",
+    "U8": "uint8",
+    "BOOL": "bool",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
 }
-DTYPES = {name: dtype for dtype, name in _TYPES.items()}
+_TYPES = {f"torch.{name}": code for code, name in TYPE_NAMES.items()}
 
 
 def as_bytes(tensor: Tensor) -> memoryview:
@@ -37,7 +38,7 @@ def file_header(meta: Mapping[str, Tensor], metadata: Mapping[str, str]) -> tupl
     end = 0
     for name, like in sorted(meta.items(), key=lambda item: (-item[1].element_size(), item[0])):
         start, end = end, end + like.numel() * like.element_size()
-        places[name] = {"dtype": _TYPES[like.dtype], "shape": list(like.shape), "data_offsets": [start, end]}
+        places[name] = {"dtype": _TYPES[str(like.dtype)], "shape": list(like.shape), "data_offsets": [start, end]}
     header = json.dumps({"__metadata__": dict(metadata), **places}, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
     return len(header).to_bytes(8, "little") + header, places

@@ -28,7 +28,8 @@ from sparsexpert.models.zeros import sparsity
 from sparsexpert.planning.demands import fits_whole
 from sparsexpert.planning.footprint import Footprint
 from sparsexpert.results import EvalResult, Relative, TaskScore
-from sparsexpert.runs.data_splits import find_data, overlap_notes, with_saved_columns
+from sparsexpert.runs.data_splits import find_data, overlap_notes
+from sparsexpert.runs.saved_columns import with_saved_columns
 from sparsexpert.settings.base import validate
 from sparsexpert.settings.commands import EvalSettings
 from sparsexpert.storage.atomic import output_path, replace_file

@@ -15,11 +15,11 @@ from sparsexpert.data.notes import Notes
 from sparsexpert.data.records import Chat, Message
 from sparsexpert.data.sources import as_sources, files_of
 from sparsexpert.errors import SparsexpertError
-from sparsexpert.formats.manifest import checked_source, generation_format
-from sparsexpert.models.loading import ModelSource
+from sparsexpert.formats.manifest import generation_format
 from sparsexpert.results import Generation
-from sparsexpert.runs.data_splits import with_saved_columns
+from sparsexpert.runs.saved_columns import with_saved_columns
 from sparsexpert.runtime.generator import Generator, Listener
+from sparsexpert.runtime.sources import Source, open_source
 from sparsexpert.settings.base import validate
 from sparsexpert.settings.commands import GenerateSettings
 from sparsexpert.storage.atomic import output_path, replace_file
@@ -41,7 +41,7 @@ def _output_row(row: Any, chat: Chat, answer: dict[str, str]) -> str:
     return json.dumps(given | ours, ensure_ascii=False, default=str) + "\n"
 
 
-def _answer_file(source: ModelSource, data: Any, out: Path, settings: GenerateSettings) -> Generation:
+def _answer_file(source: Source, data: Any, out: Path, settings: GenerateSettings) -> Generation:
     sources, started, tokens = [item.repeatable() for item in as_sources(data)], time.perf_counter(), 0
     check_answers_file(out, settings, files_of(*sources), "--out")
     if not settings.raw:
@@ -108,11 +108,11 @@ def generate(
     if (prompt is None) == (data is None) or (data is None) != (out is None):
         raise SparsexpertError("Give either --prompt, or --data and --out FILE.jsonl.")
     if out is not None:
-        return _answer_file(checked_source(model, tokenizer, settings.revision), data, output_path(out), settings)
+        return _answer_file(open_source(model, tokenizer, settings), data, output_path(out), settings)
     if settings.max_rows:
         raise SparsexpertError("--max-rows counts the rows of --data; leave it out.")
     if not isinstance(prompt, str):
         raise SparsexpertError('The prompt must be a text; for messages, pass data=[{"messages": ...}] and out=.')
-    source = checked_source(model, tokenizer, settings.revision)
+    source = open_source(model, tokenizer, settings)
     generator = Generator(source, settings, generation_format(source, settings))
     return generator.generate(generator.encode(Chat((Message("user", prompt),))), on_text)

@@ -42,7 +42,7 @@ def preview(
     if model is not None:
         from sparsexpert.formats.manifest import saved_format
         from sparsexpert.models.loading import ModelSource  # transformers is slow to import
-        from sparsexpert.runs.data_splits import with_saved_columns
+        from sparsexpert.runs.saved_columns import with_saved_columns
 
         source = ModelSource(model, tokenizer, settings.revision)
         settings, sources = with_saved_columns(settings, source, sources)

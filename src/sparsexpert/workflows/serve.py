@@ -8,7 +8,8 @@ from typing import Any
 
 from sparsexpert import progress
 from sparsexpert.errors import SparsexpertError
-from sparsexpert.formats.manifest import checked_source, generation_format, saved_format
+from sparsexpert.formats.manifest import generation_format, saved_format
+from sparsexpert.runtime.sources import open_source
 from sparsexpert.settings.base import narrowed, validate
 from sparsexpert.settings.commands import ServeSettings
 from sparsexpert.settings.groups import Columns
@@ -25,7 +26,7 @@ def open_server(model: Any, tokenizer: Any, settings: ServeSettings) -> Iterator
 
     bound, access, url = listen(settings)
     with bound:
-        source = checked_source(model, tokenizer, settings.revision)
+        source = open_source(model, tokenizer, settings)
         prompt_format = generation_format(source, narrowed(Columns, settings))
         with closing(Service(source, settings, prompt_format, dated=not saved_format(source))) as service:
             server = create_server(service, access)
