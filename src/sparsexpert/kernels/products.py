@@ -26,7 +26,7 @@ from sparsexpert.schemes.tile_kinds import GROUP_SIZE, TILE_ROWS
 #: its bias or zero, and of the `product_functions`.
 _ROWS, _GROUPS, _IS_MIXED, _BANDS, _ORDER, _SCALES, _POSITIONS, _OUTLIERS, _BIAS, _PRODUCT, _DOT = range(11)
 _BAND, _FIRST_OUTLIER, _WORK = len(BAND_FIELDS), BAND_FIELDS.index("outliers"), BAND_FIELDS.index("work")
-#: The activations of the tokens that share a decoded tile take about this many bytes, so that they stay in the L2 cache.
+#: The activations of the tokens that share a decoded tile take about this many bytes, to stay in the L2 cache.
 _BLOCK_BYTES = 2**18
 #: With this many tokens for each, threads share out the tokens and not the rows, so each token is rounded only once.
 _TOKENS_PER_THREAD = 32

@@ -29,7 +29,7 @@ def set_torch_threads(count: int) -> None:
 
 
 def load_openmp() -> None:
-    """Load the OpenMP library that torch ships on Linux. A system may have none, and Numba's own threads wake slowly."""
+    """Load the OpenMP that torch ships on Linux. A system may have none, and Numba's own threads wake slowly."""
     if "torch" not in sys.modules and (spec := find_spec("torch")) and spec.origin:
         for library in Path(spec.origin).with_name("lib").glob("libgomp.so.1"):
             ctypes.CDLL(str(library))

@@ -25,7 +25,7 @@ class Decoder:
     def __init__(
         self, config: DecoderConfig, matrices: Mapping[str, CpuMatrix], weights: Mapping[str, np.ndarray], wide: bool
     ) -> None:
-        """`matrices` and the norms' float32 `weights` have transformers' names. A `wide` cache is float32, else bfloat16."""
+        """`matrices` and the norms' `weights` have transformers' names. A `wide` cache is float32, else bfloat16."""
         self.config, self.cache_dtype = config, np.dtype(np.float32 if wide else np.int16)
         layers = [f"model.layers.{number}" for number in range(len(config.blocks))]
         self._blocks = [[matrices[f"{layer}.{name}"] for name in _MATRICES] for layer in layers]

@@ -31,7 +31,9 @@ class PromptLookup:
         first, guess, matched = self._guess
         for length, (guessed, real) in enumerate(zip(guess, self._tokens[first:], strict=False), matched):
             self._tries[min(length, _LONGEST_MATCH)] += 1
-            self._hits[min(length, _LONGEST_MATCH)] += guessed == real
+            if guessed != real:
+                return
+            self._hits[min(length, _LONGEST_MATCH)] += 1
 
     def draft(self, least_chance: float, most: int) -> list[int]:
         """Return at most `most` tokens, each of which has at least this chance of being accepted."""

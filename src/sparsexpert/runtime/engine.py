@@ -33,7 +33,7 @@ class Model(Protocol):
 
 @runtime_checkable
 class BatchInvariant(Model, Protocol):
-    """A model whose logits do not depend on which tokens share a pass, so drafts and shared prefixes change no answer."""
+    """A model whose logits do not depend on which tokens share a pass. Drafts and shared prefixes change no answer."""
 
     def verify(self, contexts: Sequence[Context], drafts: Sequence[Sequence[int]]) -> list[np.ndarray]:
         """Return the logits after each sequence's last token, and after each token of its draft."""
@@ -123,7 +123,7 @@ class Engine:
             for request, logits in zip(requests, self._model.decode(contexts), strict=True):
                 request.take(logits, self._stops)
             return
-        # A drafted token pays if its chance is above its cost over that of a decoded one, which falls as the batch grows.
+        # A drafted token pays if its chance is above its cost over a decoded one's, which falls as the batch grows.
         least = 1.2 * _TOKEN_COST * len(requests) / (1 + _TOKEN_COST * (len(requests) - 1))
         drafts = [r.lookup.draft(least, r.sampling.max_new_tokens - len(r.tokens) - 1) for r in requests]
         for request, draft, rows in zip(requests, drafts, self._invariant.verify(contexts, drafts), strict=True):
