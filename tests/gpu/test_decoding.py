@@ -51,12 +51,13 @@ def assert_answers_as(model, plain, monkeypatch, batch_size=3):
     monkeypatch.setattr(static_cache, "_ROOM", 2)
     prompts = [example.ids.tolist() for example in tiny.examples((1, 19, 3, 9, 2) * (batch_size // 3))]
     requests = [Request(ids, Sampling(9 - n % 5, 1.0, seed=(n,), logprobs=0)) for n, ids in enumerate(prompts)]
-    engine = Engine(BatchedModel(model), [], batch_size)
+    engine = Engine(BatchedModel(model), [], batch_size, conversation=True)
     engine.waiting += requests
     while engine.waiting or engine.running:
         engine.step()
-    prompts.append([*requests[0].context.tokens, 5, 6])
-    requests.append(Request(prompts[-1], Sampling(3, logprobs=0), requests[0].context))
+    kept = engine._kept[-1]
+    prompts.append([*kept.tokens, 5, 6])
+    requests.append(Request(prompts[-1], Sampling(3, logprobs=0)))
     engine.waiting.append(requests[-1])
     while engine.waiting or engine.running:
         engine.step()
@@ -64,7 +65,8 @@ def assert_answers_as(model, plain, monkeypatch, batch_size=3):
         logits = plain(torch.tensor([ids + request.answer[:-1]], device=DEVICE)).logits[0, len(ids) - 1 :]
         expected = logits.log_softmax(1)[range(len(logits)), request.answer].tolist()
         assert [token.logprob for token in request.tokens] == pytest.approx(expected, abs=2e-4)
-    assert isinstance(requests[0].context.cache, static_cache.StaticCache) == can_capture(Network(model))
+    assert engine._kept[-1].cache is kept.cache
+    assert isinstance(kept.cache, static_cache.StaticCache) == can_capture(Network(model))
 
 
 @needs_gpu

@@ -14,7 +14,8 @@ from torch import Tensor
 from sparsexpert.kernels.gpu_launch import launch, wait_for_inputs
 from sparsexpert.kernels.gpu_layout import CHUNK, sort_tiles
 from sparsexpert.kernels.gpu_levels import COLUMN_ORDER, KINDS, as_bytes, dot_bytes, integer_unit, row_levels
-from sparsexpert.kernels.operands import BAND_FIELDS, Layout
+from sparsexpert.kernels.layout import BAND_FIELDS
+from sparsexpert.kernels.operands import Layout
 from sparsexpert.schemes.packed import Packed
 from sparsexpert.schemes.tile_kinds import GROUP_SIZE, TILE_KINDS, TILE_ROWS
 from sparsexpert.schemes.tiles import TILE_SCALES
