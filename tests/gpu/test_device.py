@@ -28,7 +28,7 @@ def test_a_packed_model_runs_in_triton(family, bits, notes, tmp_path):
     source = ModelSource(sparsexpert.export(tmp_path / "sparse", tmp_path / "packed", bits=bits).out)
     ours = source.assembled(torch.float32, loading.installer(DEVICE, triton=True)).to(DEVICE)
     plain = source.load(DEVICE, torch.float32).model
-    for length in (1, 6):
+    for length in (1, 9):
         ids = tiny.examples([length])[0].ids[None].to(DEVICE)
         torch.testing.assert_close(ours(ids).logits, plain(ids).logits, atol=1e-4, rtol=1e-4)
 

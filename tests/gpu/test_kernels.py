@@ -1,5 +1,9 @@
 """The Triton kernels for packed matrices and for the trellis, against their plain references."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -54,6 +58,14 @@ def test_the_triton_kernels_equal_the_plain_product(case, tokens, biased):
 def test_every_kind_and_runs_of_several_chunks_in_half_precision():
     packed = pack_mixed(random_tiles(torch.cat([torch.arange(len(TILE_KINDS)), torch.full((17,), 3)])[:, None], 600))
     assert_product(operand_of(packed), torch.randn(1, 64).half(), packed.unpack(), 5e-4)
+
+
+def test_the_kernels_compile_for_an_h100(tmp_path):
+    """The interpreter takes code that the compiler refuses."""
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    script = Path(__file__).parents[1] / "compile_kernels.py"
+    done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and len(set(done.stdout.split())) == 10, done.stderr
 
 
 @needs_gpu

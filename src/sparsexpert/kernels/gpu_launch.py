@@ -21,7 +21,7 @@ def launch(kernel: Any, device: torch.device, grid: tuple[int, ...], *args: Any,
     """Run a kernel that has the argument EARLY, and passes it to `wait_for_inputs`."""
     early = _starts_early(device)
     with torch.cuda.device(device if device.type == "cuda" else -1):
-        kernel[grid](*args, **constants, EARLY=early, launch_pdl=early)
+        kernel[grid](*args, **constants, EARLY=early, launch_pdl=early, enable_fp_fusion=True)
 
 
 @triton.jit

@@ -21,8 +21,8 @@ from sparsexpert.schemes.tiles import Axis
 DAMPING, FLOOR = 0.1, 0.1
 #: Rows in one block do not compensate for each other.
 BLOCK_ROWS = 32
-#: Without feedback between rows, this many are solved at once.
-_INDEPENDENT_ROWS = 2048
+#: Without feedback between rows, this many are solved at once: few enough for a CPU's caches, or enough to fill a GPU.
+_INDEPENDENT_ROWS, _INDEPENDENT_ROWS_ON_CUDA = 2048, 16384
 #: Takes (rows, 64) targets, the cost of a squared error in each, the (blocks, 64, 64) feedback within the group, and
 #: the same part of each further matrix. Returns the rounded targets, each one's error when it was rounded, and then
 #: whatever is to be kept, as (rows, any).
@@ -148,7 +148,8 @@ def round_with_feedback(weight: Tensor, rows: Side, columns: Side, rounder: Roun
         return pad(ordered, (0, len(columns.costs) - matrix.shape[1], 0, len(rows.costs) - len(matrix)))
 
     matrices = rows.costs, *map(arranged, ((weight / rows.axis.scales[:, None]).div_(columns.axis.scales), *further))
-    step = len(rows.costs) if rows.feedback is not None else _INDEPENDENT_ROWS
+    independent = _INDEPENDENT_ROWS_ON_CUDA if weight.is_cuda else _INDEPENDENT_ROWS
+    step = len(rows.costs) if rows.feedback is not None else independent
     parts = zip(*(matrix.split(step) for matrix in matrices), strict=True)
     solved = [_wavefront(rounder, rows.feedback, columns, *part) for part in parts]
     return [torch.cat(part) for part in zip(*solved, strict=True)]
