@@ -1,5 +1,7 @@
 """Compiles each Triton kernel for an H100, with the arguments that the product gives it. It needs no GPU."""
 
+import sys
+
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -15,7 +17,7 @@ def compile_only(kernel, device, grid, *args, **named):
     types = {name: mangle_type(given.get(name)) for name in kernel.arg_names}
     fixed = {name: (named | {"EARLY": True}).get(name) for name in types if types[name] == "constexpr"}
     triton.compile(triton.compiler.ASTSource(kernel, types, fixed), GPUTarget("cuda", 90, 32))
-    print(kernel.__name__)
+    sys.stdout.write(f"{kernel.__name__}\n")
 
 
 gpu_decoding.launch = gpu_mixed.launch = gpu_plain.launch = gpu_trellis.launch = compile_only
