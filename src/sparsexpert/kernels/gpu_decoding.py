@@ -1,5 +1,8 @@
 """Triton kernels for what a decoding step does between its products. Each does the work of many of torch's."""
 
+# Triton reads a kernel's annotations.
+# mypy: disable-error-code="no-untyped-def"
+
 import torch
 import triton
 import triton.language as tl
@@ -13,7 +16,7 @@ WARPS = 4
 
 
 @triton.jit
-def _normalise(x, weight, out, epsilon, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr):  # type: ignore[no-untyped-def]
+def _normalise(x, weight, out, epsilon, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr):
     lane = tl.arange(0, BLOCK)
     factors, at = tl.load(weight + lane, lane < WIDTH), WIDTH * tl.program_id(0) + lane
     wait_for_inputs(EARLY)
@@ -39,7 +42,7 @@ def rms_norm(weight: Tensor, epsilon: float, x: Tensor) -> Tensor:
 
 
 @triton.jit
-def _rotate_head(x, cos, sin, out, SIZE: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def _rotate_head(x, cos, sin, out, SIZE: tl.constexpr, BLOCK: tl.constexpr):
     lane = tl.arange(0, BLOCK)
     own = tl.load(x + lane, lane < SIZE).to(tl.float32) * tl.load(cos + lane, lane < SIZE).to(tl.float32)
     other = tl.load(x + (lane + SIZE // 2) % SIZE).to(tl.float32) * tl.load(sin + lane, lane < SIZE).to(tl.float32)
@@ -47,7 +50,7 @@ def _rotate_head(x, cos, sin, out, SIZE: tl.constexpr, BLOCK: tl.constexpr):  # 
 
 
 @triton.jit
-def _rotate(  # type: ignore[no-untyped-def]
+def _rotate(
     query, key, cos, sin, new_query, new_key,
     KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -76,7 +79,7 @@ def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
 
 
 @triton.jit(do_not_specialize=["layer", "window"])
-def _attend_to_split(  # type: ignore[no-untyped-def]
+def _attend_to_split(
     query, key, value, caches, parts, layer, window, scale, CAP: tl.constexpr,
     KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -117,7 +120,7 @@ def _attend_to_split(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _join_splits(parts, out, SPLITS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr):  # type: ignore[no-untyped-def]
+def _join_splits(parts, out, SPLITS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr):
     wait_for_inputs(EARLY)
     lane, part = tl.arange(0, BLOCK), parts + (tl.program_id(0) * SPLITS + tl.arange(0, SPLITS)[:, None]) * (BLOCK + 4)
     tops, totals, weighted = tl.load(part + BLOCK), tl.load(part + BLOCK + 1), tl.load(part + lane[None, :])

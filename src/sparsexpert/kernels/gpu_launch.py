@@ -25,7 +25,7 @@ def launch(kernel: Any, device: torch.device, grid: tuple[int, ...], *args: Any,
 
 
 @triton.jit
-def wait_for_inputs(EARLY: tl.constexpr):  # type: ignore[no-untyped-def]
+def wait_for_inputs(EARLY: tl.constexpr) -> None:
     """Wait until the kernel before this one has ended, and let the next one start."""
     if EARLY:
         gdc_wait()

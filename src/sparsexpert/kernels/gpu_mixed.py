@@ -4,6 +4,10 @@ One kernel multiplies each tile's int8 levels with the input, and a second adds 
 For that the input is split into int8 digits, relative to the largest of each 64 columns.
 """
 
+# Triton reads a kernel's annotations, and has no starred tuples.
+# mypy: disable-error-code="no-untyped-def, assignment"
+# ruff: noqa: RUF005
+
 from functools import cache
 
 import torch
@@ -29,7 +33,7 @@ _OUTLIERS_AT_ONCE = tl.constexpr(16)
 
 
 @triton.jit
-def _store_digits(x, room, DIGITS: tl.constexpr):  # type: ignore[no-untyped-def]
+def _store_digits(x, room, DIGITS: tl.constexpr):
     """Write 64 inputs as integers, 16 words for each signed digit in base 256, and then what 1 stands for."""
     top = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF).to(tl.float32, bitcast=True)  # which keeps a NaN
     unit = tl.maximum(top, 1e-25, tl.PropagateNan.ALL) * 2.0 ** (2 - 8 * DIGITS)
@@ -40,15 +44,15 @@ def _store_digits(x, room, DIGITS: tl.constexpr):  # type: ignore[no-untyped-def
 
 
 @triton.jit
-def _load_digits(room, DIGITS: tl.constexpr):  # type: ignore[no-untyped-def]
+def _load_digits(room, DIGITS: tl.constexpr):
     digits = ()
     for digit in tl.static_range(DIGITS):
-        digits = digits + (tl.load(room + 16 * digit + tl.arange(0, 16)),)  # noqa: RUF005
+        digits = digits + (tl.load(room + 16 * digit + tl.arange(0, 16)),)
     return digits, tl.load(room + 16 * DIGITS).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _times_digits(words, digits, unit):  # type: ignore[no-untyped-def]
+def _times_digits(words, digits, unit):
     total = 0.0
     for digit in tl.static_range(len(digits)):
         total += dot_bytes(words, digits[digit]).to(tl.float32) * 256.0**digit
@@ -56,7 +60,7 @@ def _times_digits(words, digits, unit):  # type: ignore[no-untyped-def]
 
 
 @triton.jit(do_not_specialize=["tokens", "columns", "width", "each"])
-def multiply_tiles(  # type: ignore[no-untyped-def]
+def multiply_tiles(
     planes, chunks, sources, scales, x, room, sums, tokens, columns, width, each,
     ONE: tl.constexpr, DIGITS: tl.constexpr, CHUNK: tl.constexpr, PREFETCH: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -98,12 +102,12 @@ def multiply_tiles(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _tile_scales(factors, place, steps, row):  # type: ignore[no-untyped-def]
+def _tile_scales(factors, place, steps, row):
     return tl.load(factors + 16 * (place & 15) + (steps >> 4 * row & 15))
 
 
 @triton.jit(do_not_specialize=["rows", "columns", "groups", "width"])
-def sum_bands(  # type: ignore[no-untyped-def]
+def sum_bands(
     places,
     steps,
     factors,
@@ -148,12 +152,12 @@ def sum_bands(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _either(first, second):  # type: ignore[no-untyped-def]
+def _either(first, second):
     return first | second
 
 
 @triton.jit(do_not_specialize=["count", "height", "width"])
-def unpack_tiles(  # type: ignore[no-untyped-def]
+def unpack_tiles(
     planes, chunks, places, steps, factors, scales, bands, out, count, height, width,
     BANDS: tl.constexpr, CHUNK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -176,9 +180,7 @@ def unpack_tiles(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def add_outliers(  # type: ignore[no-untyped-def]
-    first_outliers, positions, outliers, scales, bands, out, columns, EARLY: tl.constexpr
-):
+def add_outliers(first_outliers, positions, outliers, scales, bands, out, columns, EARLY: tl.constexpr):
     """Add the outliers to what `unpack_tiles` wrote."""
     wait_for_inputs(EARLY)
     band = tl.load(bands + tl.program_id(0))

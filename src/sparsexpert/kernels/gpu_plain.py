@@ -1,5 +1,8 @@
 """The Triton kernel for plain tiles, which stay as the file has them. A program takes one band."""
 
+# Triton reads a kernel's annotations.
+# mypy: disable-error-code="no-untyped-def"
+
 import numpy as np
 import torch
 import triton
@@ -16,7 +19,7 @@ WARPS = 4
 
 
 @triton.jit
-def _count_bits(word):  # type: ignore[no-untyped-def]
+def _count_bits(word):
     """The compiler makes one instruction of this, and the interpreter has none."""
     word = word - (word >> 1 & 0x55555555)
     word = (word & 0x33333333) + (word >> 2 & 0x33333333)
@@ -24,7 +27,7 @@ def _count_bits(word):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def plain_tiles(  # type: ignore[no-untyped-def]
+def plain_tiles(
     firsts, bitmaps, codes, scales, bias, bands, x, out, rows, columns, STEP: tl.constexpr, EARLY: tl.constexpr
 ):
     """With `x`, write (tokens, rows) products. Without it, unpack the `bands` into (bands, 8, whole groups)."""
@@ -73,8 +76,8 @@ class PlainProducts:
         )  # the bitmap or −1, and the codes
         scales = stream("scales", torch.bfloat16) if dtype == torch.int8 else None
         self._device, self._shape = device, (packed.rows, packed.columns)
-        self._tiles = torch.tensor(firsts, device=device), stream("planes", torch.int32), stream("codes", dtype)
-        self._tiles += (scales, bias)
+        bitmaps, codes = stream("planes", torch.int32), stream("codes", dtype)
+        self._tiles = torch.tensor(firsts, device=device), bitmaps, codes, scales, bias
 
     def _launch(self, grid: tuple[int, ...], *given: Tensor | None) -> None:
         launch(plain_tiles, self._device, grid, *self._tiles, *given, *self._shape, STEP=STEP, num_warps=WARPS)

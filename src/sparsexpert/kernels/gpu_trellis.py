@@ -1,5 +1,9 @@
 """`methods.trellis.viterbi` in Triton. A program keeps the four paths of a few rows in registers."""
 
+# Triton reads a kernel's annotations, and has no starred tuples.
+# mypy: disable-error-code="no-untyped-def, assignment"
+# ruff: noqa: RUF005
+
 import torch
 import triton
 import triton.language as tl
@@ -14,7 +18,7 @@ _SUBSETS = tl.constexpr(TRELLIS_SUBSETS)
 
 
 @triton.jit
-def _survivor(paths, branches, shares, here, STATE: tl.constexpr):  # type: ignore[no-untyped-def]
+def _survivor(paths, branches, shares, here, STATE: tl.constexpr):
     """Return the cheaper of the two paths into a state, extended by one column."""
     first, second = paths[STATE // 2], paths[2 + STATE // 2]
     other = branches[4 + STATE][0] < branches[STATE][0]
@@ -25,7 +29,7 @@ def _survivor(paths, branches, shares, here, STATE: tl.constexpr):  # type: igno
 
 
 @triton.jit(do_not_specialize=["count", "block_rows"])
-def search(  # type: ignore[no-untyped-def]
+def search(
     targets, feedback, values, grids, costs, dead, far, lowest, errors, stride, cap, count, block_rows,
     ROWS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -49,10 +53,10 @@ def search(  # type: ignore[no-untyped-def]
             for bit in tl.static_range(2):
                 error = target - tl.load(values + place + stride * _SUBSETS[state][bit]) * kept
                 total = paths[state][0] + tl.minimum(error * error * cost, cap)
-                branches = branches + ((total, tl.where(tl.abs(error) <= most, error, 0.0)),)  # noqa: RUF005
+                branches = branches + ((total, tl.where(tl.abs(error) <= most, error, 0.0)),)
         shares, extended = tl.load(feedback + 64 * (64 * (row // block_rows) + column) + lane), ()
         for state in tl.static_range(4):
-            extended = extended + (_survivor(paths, branches, shares, here, state),)  # noqa: RUF005
+            extended = extended + (_survivor(paths, branches, shares, here, state),)
         paths = extended
     best, bits, found = paths[0]
     for state in tl.static_range(1, 4):
