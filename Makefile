@@ -8,13 +8,13 @@ INSTALL := $(BIN)/python -m pip install -c constraints.txt
 
 # On Linux, PyPI's torch brings CUDA. Without an NVIDIA GPU, take a build that pip has at hand, or else the CPU build.
 $(VENV)/.ready: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
-		{ echo "$(PYTHON) is not Python 3.11 or later; name one, as in: make demo PYTHON=python3.12" >&2; exit 1; }
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 15))' || \
+		{ echo "$(PYTHON) is not Python 3.15 or later; name one, as in: make demo PYTHON=python3.15" >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 	@if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
 		echo "No NVIDIA GPU was found, so torch needs no CUDA."; \
 		$(INSTALL) --no-deps --no-index torch 2>/dev/null || \
-		$(INSTALL) --no-deps --retries 1 --index-url $(CPU_INDEX) torch || \
+		PIP_RETRIES=1 UV_HTTP_RETRIES=0 $(INSTALL) --no-deps --index-url $(CPU_INDEX) torch || \
 		echo "The CPU build of torch could not be fetched; taking the default build, with several GB of CUDA."; \
 	fi
 	$(INSTALL) -e ".[dev]"
@@ -22,6 +22,7 @@ $(VENV)/.ready: pyproject.toml constraints.txt
 
 demo: $(VENV)/.ready
 	$(BIN)/sparsexpert demo --overwrite
+	$(BIN)/sparsexpert generate sparsexpert-demo --max-new-tokens 64 --prompt "What does the yield statement do in Python?"
 
 test: $(VENV)/.ready
 	$(BIN)/pytest -q -n 2 --dist worksteal
@@ -41,9 +42,9 @@ lint: $(VENV)/.ready
 # The benchmarks' pruning peer, in an environment of its own.
 .venv-peer:
 	$(PYTHON) -m venv $@
-	$@/bin/python -m pip install --quiet -c constraints.txt llmcompressor==0.14.0.1
+	$@/bin/python -m pip install --quiet llmcompressor==0.16.0
 
 # AutoRound, likewise.
 .venv-autoround:
 	$(PYTHON) -m venv $@
-	$@/bin/python -m pip install --quiet -c constraints.txt auto-round==0.16.1
+	$@/bin/python -m pip install --quiet -c constraints.txt auto-round==0.17.0

@@ -11,7 +11,7 @@ import pytest
 pytestmark = pytest.mark.skipif(not shutil.which("make"), reason="no make")
 
 
-def make(folder, version=(3, 11), system="Linux", gpu=False, failing="never"):
+def make(folder, version=(3, 15), system="Linux", gpu=False, failing="never"):
     """Return the finished make, and the arguments of each call to pip. Calls that match `failing` fail."""
     (folder / "bin").mkdir()
     (log := folder / "pip.log").touch()
@@ -32,8 +32,8 @@ def make(folder, version=(3, 11), system="Linux", gpu=False, failing="never"):
 
 
 def test_an_old_python_is_refused_before_any_download(tmp_path):
-    done, calls = make(tmp_path, version=(3, 10))
-    assert done.returncode and "3.11 or later" in done.stderr and not calls
+    done, calls = make(tmp_path, version=(3, 14))
+    assert done.returncode and "3.15 or later" in done.stderr and not calls
 
 
 @pytest.mark.parametrize(

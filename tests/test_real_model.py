@@ -9,8 +9,9 @@ import pytest
 import tiny
 
 import sparsexpert
-from sparsexpert.workflows.demo import MODEL, reference_paragraphs
+from sparsexpert.workflows.demo import reference_paragraphs
 
+MODEL = "HuggingFaceTB/SmolLM2-135M"
 FETCH = """
 import sys
 from huggingface_hub import snapshot_download

@@ -104,6 +104,6 @@ def test_data_shows_the_layout_the_cut_and_the_trained_tokens(run, base, tmp_pat
 
 def test_the_demo_ends_with_a_table_and_samples(run, base, out, monkeypatch):
     monkeypatch.setattr(demo, "MODEL", str(base))
-    monkeypatch.setattr(demo, "BUDGET", demo.BUDGET | {"seq_len": 32, "train_tokens": 512, "eval_tokens": 512})
+    monkeypatch.setattr(demo, "BUDGET", demo.BUDGET | {"size": "6bits", "seq_len": 32, "calib_tokens": 512})
     status, printed, _ = run("demo", "--out", out)
-    assert status == 0 and "Domain perplexity" in printed and "expert:" in printed and tiny.zero_share(out) == 0.5
+    assert status == 0 and "Domain perplexity" in printed and "expert:" in printed and (out / "runtime.json").is_file()

@@ -45,7 +45,7 @@ _DEMO_OUT = _option("--out", "DIR", "The folder to write. Default: sparsexpert-d
 _MODELS = _option("models", "MODEL", "Hub ids or folders.", nargs="+")
 
 COMMANDS = {
-    "demo": Command("adapt SmolLM2-135M to the Python reference, in a few minutes", "DemoSettings", _DEMO_OUT),
+    "demo": Command("compress a small model for the Python reference, in a few minutes", "DemoSettings", _DEMO_OUT),
     "adapt": Command(
         "fine-tune a model on your data, and prune it or fit a size", "AdaptSettings", _EXPERT, distributed=True
     ),

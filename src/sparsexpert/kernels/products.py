@@ -44,7 +44,7 @@ def _first_band(matrix: Any, count: int, part: int, parts: int) -> int:
 
 
 @kernel(inline="always")
-def _aligned(count: int) -> tuple[np.ndarray, int]:
+def _aligned(count: int) -> tuple[np.ndarray, Any]:
     """Return room for `count` bytes, and an address in it. A load that straddles two cache lines costs double."""
     room = np.empty(count + 64, np.uint8)
     return room, np.int64(room.ctypes.data) + -np.int64(room.ctypes.data) % 64

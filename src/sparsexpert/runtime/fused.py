@@ -13,7 +13,6 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from sparsexpert.kernels.cpu import as_array
 from sparsexpert.runtime.decoder import EMBEDDING, Decoder
 from sparsexpert.runtime.decoder_config import decoder_config
-from sparsexpert.runtime.layers import PackedLinear
 
 _CACHE_NAMES = ("cache", "past_key_values")
 _UNDERSTOOD = {
@@ -34,10 +33,10 @@ def decoder_of(model: Any, wide: bool) -> Decoder | None:
     """
     if model.dtype == torch.float16 or not (config := decoder_config(model)):
         return None
-    modules = dict(model.named_modules())
+    modules: dict[str, Any] = dict(model.named_modules())
     if any(isinstance(module, torch.nn.Linear) for module in modules.values()):
         return None
-    matrices = {name: module.operand.matrix for name, module in modules.items() if isinstance(module, PackedLinear)}
+    matrices = {name: module.operand.matrix for name, module in modules.items() if hasattr(module, "operand")}
     matrices[EMBEDDING] = modules[EMBEDDING].operands[0].matrix
     weights = {name: weight.detach().float().numpy() for name, weight in model.named_parameters()}
     return Decoder(config, matrices, weights, wide)

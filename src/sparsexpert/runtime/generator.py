@@ -22,9 +22,9 @@ Listener = Callable[[str], None]
 _BATCH_SIZE, _CACHED_TOKENS = 64, 2**15
 
 
-def stop_tokens(source: Source, encoder: Encoder) -> set[int]:
+def stop_tokens(source: Source, encoder: Encoder) -> list[int]:
     """Return the tokens that end an answer: the model's own, and those of the prompt format."""
-    return {*source.stop_ids, *encoder.stops()}
+    return list(dict.fromkeys([source.tokenizer.eos_token_id, *source.stop_ids, *sorted(encoder.stops())]))
 
 
 class Generator:

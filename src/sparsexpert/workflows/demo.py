@@ -7,18 +7,11 @@ from typing import Any
 from sparsexpert.results import ExpertResult
 from sparsexpert.settings.base import validate
 from sparsexpert.settings.commands import DemoSettings
-from sparsexpert.workflows.adapt import adapt
+from sparsexpert.workflows.compress import compress
 
-MODEL = "HuggingFaceTB/SmolLM2-135M"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 #: Small enough for two cores without bfloat16 instructions to finish in minutes.
-BUDGET: dict[str, Any] = {
-    "seq_len": 256,
-    "calib_tokens": 8192,
-    "train_tokens": 24576,
-    "eval_tokens": 4096,
-    "epochs": 1,
-    "batch_size": 4,
-}
+BUDGET: dict[str, Any] = {"size": "70MB", "seq_len": 256, "calib_tokens": 3072, "eval_tokens": 1024}
 
 
 def reference_paragraphs() -> list[str]:
@@ -33,6 +26,6 @@ def reference_paragraphs() -> list[str]:
 
 
 def demo(out: str | Path = "sparsexpert-demo", *, config: str | Path | None = None, **options: Any) -> ExpertResult:
-    """Adapt SmolLM2-135M to the Python language reference at 50% sparsity, and generate samples from both models."""
+    """Compress SmolLM2-135M-Instruct for the Python language reference, and generate samples from both models."""
     settings = validate(DemoSettings, options, config)
-    return adapt(MODEL, reference_paragraphs(), out, **(BUDGET | settings.model_dump()))
+    return compress(MODEL, reference_paragraphs(), out, **(BUDGET | settings.model_dump()))
