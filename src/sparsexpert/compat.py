@@ -144,4 +144,5 @@ def cpu_features() -> set[str]:
     """Return the LLVM features that Numba compiles for, such as "+avx2"."""
     from numba.core.registry import cpu_target  # slow to import
 
-    return set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
+    _, name, features = cpu_target.target_context.codegen().magic_tuple()
+    return {*features.split(","), *["+dotprod"] * name.startswith("apple-m")}  # macOS may list none
