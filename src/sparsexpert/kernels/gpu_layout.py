@@ -16,16 +16,16 @@ _AT_ONCE = 2**16
 
 
 class SortedTiles(NamedTuple):
-    """A matrix's tiles. The tables are int32, and their entries hold a kind in the four lowest bits."""
+    """A matrix's tiles. Each group has as many chunks, and at least the last is padding."""
 
     #: (planes, 8) int64: for each tile, each bit of its codes and each row, a bit for each column.
     planes: Tensor
-    #: (groups, chunks): each chunk's first plane. A group ends in chunks of kind 0, which are empty.
+    #: (groups, chunks) int32: 16 · each chunk's first plane + its kind.
     chunks: Tensor
-    #: (bands, groups): CHUNK · the tile's chunk within its group + its place in that chunk.
+    #: (groups, chunks · CHUNK) int64: a tile's band in the high half, or −1, and its rows' scales in half-bytes.
+    headers: Tensor
+    #: (bands, groups) int32: where each tile is among its group's headers.
     places: Tensor
-    #: (bands, groups), with no kind: half a byte for the scale of each of the tile's rows.
-    steps: Tensor
 
 
 def _before(counts: Tensor) -> Tensor:
@@ -43,7 +43,7 @@ def sort_tiles(tiles: TileCodes) -> SortedTiles:
     kinds, device, (bands, groups) = tiles.kinds.T.long(), tiles.codes.device, tiles.kinds.shape
     bits = torch.tensor([code_bits(kind) for kind in TILE_KINDS], device=device)
     is_kind = kinds[:, None] == torch.arange(len(bits), device=device)[:, None]
-    counts, ranks = is_kind.sum(2) * (bits > 0), is_kind.cumsum(2).gather(1, kinds[:, None])[:, 0] - 1
+    counts, ranks = is_kind.sum(2), is_kind.cumsum(2).gather(1, kinds[:, None])[:, 0] - 1
     first_plane, first_chunk = _before((counts * bits).flatten()).view(groups, -1), _before(-(-counts // CHUNK))
     places, firsts = CHUNK * first_chunk.gather(1, kinds) + ranks, first_plane.gather(1, kinds) + ranks * bits[kinds]
     # A chunk is read whole, however few tiles it has.
@@ -53,9 +53,11 @@ def sort_tiles(tiles: TileCodes) -> SortedTiles:
         for some in (bits[kinds] > bit).nonzero().split(_AT_ONCE):
             group, band = some.T
             planes[firsts[group, band] + bit] = _packed(codes[band, :, group] >> bit & 1, 1).view(torch.int64)[..., 0]
-    width = max(1, int((-(-counts // CHUNK)).sum(1).max()))
-    chunks = 16 * (counts * bits).sum(1).cumsum(0)[:, None].repeat(1, width + 1)
-    group, band = ((ranks % CHUNK == 0) & (kinds > 0)).nonzero().T
+    width = int((-(-counts // CHUNK)).sum(1).max()) + 1
+    chunks = 16 * (counts * bits).sum(1).cumsum(0)[:, None].repeat(1, width)
+    group, band = (ranks % CHUNK == 0).nonzero().T
     chunks[group, places[group, band] // CHUNK] = (16 * firsts + kinds)[group, band]
-    steps = _packed(tiles.scales.view(bands, TILE_ROWS, groups).mT, 4).view(torch.int32)[..., 0]
-    return SortedTiles(planes, chunks.int(), ((16 * places + kinds) * (kinds > 0)).T.int().contiguous(), steps)
+    steps = _packed(tiles.scales.view(bands, TILE_ROWS, groups).mT, 4).view(torch.int32)[..., 0].T.long() % 2**32
+    headers = steps.new_full((groups, width * CHUNK), -1)
+    headers.scatter_(1, places, steps | torch.arange(bands, device=device) << 32)
+    return SortedTiles(planes, chunks.int(), headers, places.T.int().contiguous())

@@ -1,6 +1,6 @@
 """Triton products with mixed tiles.
 
-One kernel multiplies each tile's int8 levels with the input, and a second adds up each band's tiles.
+One kernel multiplies each tile's int8 levels with the input, and a second adds up each row's tiles.
 For that the input is split into int8 digits, relative to the largest of each 64 columns.
 """
 
@@ -18,7 +18,6 @@ from torch import Tensor
 from sparsexpert.kernels.gpu_launch import launch, wait_for_inputs
 from sparsexpert.kernels.gpu_layout import CHUNK, sort_tiles
 from sparsexpert.kernels.gpu_levels import COLUMN_ORDER, KINDS, as_bytes, dot_bytes, integer_unit, row_levels
-from sparsexpert.kernels.layout import BAND_FIELDS
 from sparsexpert.kernels.operands import Layout
 from sparsexpert.schemes.packed import Packed
 from sparsexpert.schemes.tile_kinds import GROUP_SIZE, TILE_KINDS, TILE_ROWS
@@ -26,9 +25,11 @@ from sparsexpert.schemes.tiles import TILE_SCALES
 
 #: How many programs share a product, if it has enough chunks.
 PROGRAMS = 1024
-WARPS, SUM_WARPS, PREFETCH, REGS, HOIST = 4, 2, 128, None, True
+WARPS, SUM_WARPS, PREFETCH, REGS, HOIST = 4, 4, 128, None, True
 #: The words that hold a token's digits for one program.
 _ROOM = tl.constexpr(80)
+SUM_ROWS = 32
+#: Of one row.
 _OUTLIERS_AT_ONCE = tl.constexpr(16)
 
 
@@ -59,16 +60,22 @@ def _times_digits(words, digits, unit):
     return total * unit
 
 
-@triton.jit(do_not_specialize=["tokens", "columns", "width", "each"])
+@triton.jit
+def _tile_scales(factors, kind, header, row):
+    return tl.load(factors + 16 * kind + (header.to(tl.int32) >> 4 * row & 15))
+
+
+@triton.jit(do_not_specialize=["tokens", "columns", "bands", "width", "each"])
 def multiply_tiles(
-    planes, chunks, sources, scales, x, room, sums, tokens, columns, width, each,
+    planes, chunks, headers, factors, sources, scales, x, room, sums, tokens, columns, bands, width, each,
     ONE: tl.constexpr, DIGITS: tl.constexpr, CHUNK: tl.constexpr, PREFETCH: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """Write the (tokens, groups, width · CHUNK, 8) products of the tiles' levels. A program takes `each` chunks."""
-    group, start = tl.program_id(1), each * tl.program_id(0)
-    end, chunks = tl.minimum(start + each, width), chunks + group * (width + 1)
-    lane, column = tl.arange(0, 8 * CHUNK), 64 * group + tl.arange(0, 64)
-    chunk, source, scale = tl.load(chunks + start), tl.load(sources + column), tl.load(scales + column)
+    """Write the (tokens, groups, sorted rows) products of the tiles. A program takes `each` chunks of one group."""
+    group, lane = tl.program_id(1), tl.arange(0, 8 * CHUNK)
+    start, column = group * width + each * tl.program_id(0), 64 * group + tl.arange(0, 64)
+    end, headers = tl.minimum(start + each, (group + 1) * width - 1), headers + lane // 8
+    chunk, header = tl.load(chunks + start), tl.load(headers + CHUNK * start)
+    source, scale = tl.load(sources + column), tl.load(scales + column)
     if PREFETCH:
         line = tl.minimum((chunk >> 4) + 2 * tl.arange(0, PREFETCH), tl.load(chunks + end) >> 4)
         tl.inline_asm_elementwise(
@@ -83,72 +90,57 @@ def multiply_tiles(
     tl.debug_barrier()
     if ONE:
         digits, unit = _load_digits(room, DIGITS)
-    while (start < end) & (chunk % 16 > 0):
-        following = tl.load(chunks + start + 1)
+    while start < end:
+        start += 1
+        following = tl.load(chunks + start), tl.load(headers + CHUNK * start)
+        factor, band = _tile_scales(factors, chunk & 15, header, lane % 8), (header >> 32).to(tl.int32)
         words = tl.zeros((8 * CHUNK, 2, 2, 2, 2), tl.int32)
         for kind in tl.static_range(1, KINDS):
             if chunk & 15 == kind:
                 words = row_levels(planes + 8 * (chunk >> 4), lane // 8, lane % 8, None, kind)
-        target = sums + (group * width + start) * 8 * CHUNK + lane
+        at = 8 * (group * bands + band) + lane % 8
         if ONE:
-            tl.store(target, _times_digits(words, digits, unit))
+            tl.store(sums + at, _times_digits(words, digits, unit) * factor, band >= 0)
         else:
             token = 0
             while token < tokens:
                 own, own_unit = _load_digits(room + token * _ROOM, DIGITS)
-                tl.store(target + token * tl.num_programs(1) * width * 8 * CHUNK, _times_digits(words, own, own_unit))
+                total = _times_digits(words, own, own_unit) * factor
+                tl.store(sums + (at + 8 * token * tl.num_programs(1) * bands), total, band >= 0)
                 token += 1
-        chunk, start = following, start + 1
+        chunk, header = following
 
 
 @triton.jit
-def _tile_scales(factors, place, steps, row):
-    return tl.load(factors + 16 * (place & 15) + (steps >> 4 * row & 15))
+def _row_outliers(first_outliers, row, inside):
+    """Return the indices of the rows' first outliers, the end of each row's, and the most that a row has."""
+    first, end = tl.load(first_outliers + row, inside, 0), tl.load(first_outliers + row + 1, inside, 0)
+    return first[None, :] + tl.arange(0, _OUTLIERS_AT_ONCE)[:, None], end[None, :], tl.max(end - first)
 
 
-@triton.jit(do_not_specialize=["rows", "columns", "groups", "width"])
-def sum_bands(
-    places,
-    steps,
-    factors,
-    order,
-    scales,
-    first_outliers,
-    positions,
-    outliers,
-    bias,
-    x,
-    sums,
-    out,
-    rows,
-    columns,
-    groups,
-    width,
-    GROUPS: tl.constexpr,
-    CHUNK: tl.constexpr,
-    EARLY: tl.constexpr,
-):
-    """Write (tokens, rows): the scaled sum of each band's tiles and outliers, and the bias."""
-    band, token, row, group = tl.program_id(0), tl.program_id(1), tl.arange(0, 8), tl.arange(0, GROUPS)[:, None]
-    place = tl.load(places + band * groups + group, group < groups, 0)
-    factor = _tile_scales(factors, place, tl.load(steps + band * groups + group, group < groups, 0), row[None, :])
-    target, scale = tl.load(order + 8 * band + row), tl.load(scales + 8 * band + row)
-    first, end = tl.load(first_outliers + band), tl.load(first_outliers + band + 1)
-    order += 8 * tl.num_programs(0)
+@triton.jit(do_not_specialize=["rows", "columns", "bands", "groups"])
+def sum_groups(
+    order, scales, first_outliers, outlier_columns, outliers, bias, x, sums, out, rows, columns, bands, groups,
+    ROWS: tl.constexpr, GROUPS: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    """Write (tokens, rows): the scaled sum of each row's tiles and outliers, and the bias."""
+    row, token, group = ROWS * tl.program_id(0) + tl.arange(0, ROWS), tl.program_id(1), tl.arange(0, GROUPS)[:, None]
+    inside, column_order, x = row < 8 * bands, order + 8 * bands, x + token * columns
+    target, scale = tl.load(order + row, inside, 0), tl.load(scales + row, inside, 0.0)
+    outlier, end, most = _row_outliers(first_outliers, row, inside)
+    source = tl.load(column_order + tl.load(outlier_columns + outlier, outlier < end, 0))
+    value = tl.load(outliers + outlier, outlier < end, 0.0)
     wait_for_inputs(EARLY)
-    at = 8 * ((token * groups + group) * width * CHUNK + (place >> 4)) + row[None, :]
-    total = tl.sum(tl.load(sums + at, place > 0, 0.0) * factor, 0)
-    while first < end:
-        outlier = first + tl.arange(0, _OUTLIERS_AT_ONCE)[:, None]
-        position = tl.load(positions + outlier, outlier < end, 0)
-        value = tl.load(outliers + outlier, outlier < end, 0.0)
-        value *= tl.load(x + token * columns + tl.load(order + position // 8)).to(tl.float32)
-        total += tl.sum(tl.where(position % 8 == row[None, :], value, 0.0), 0)
-        first += _OUTLIERS_AT_ONCE
-    total *= scale
+    tiles = tl.load(sums + 8 * (token * groups + group) * bands + row[None, :], (group < groups) & inside[None, :], 0.0)
+    extra = value * tl.load(x + source).to(tl.float32)
+    while most > _OUTLIERS_AT_ONCE:
+        outlier, most = outlier + _OUTLIERS_AT_ONCE, most - _OUTLIERS_AT_ONCE
+        source = tl.load(column_order + tl.load(outlier_columns + outlier, outlier < end, 0))
+        extra += tl.load(outliers + outlier, outlier < end, 0.0) * tl.load(x + source).to(tl.float32)
+    total = scale * (tl.sum(tiles, 0) + tl.sum(extra, 0))
     if bias is not None:
         total += tl.load(bias + target)
-    tl.store(out + token * rows + target, total, 8 * band + row < rows)
+    tl.store(out + token * rows + target, total, row < rows)
 
 
 @triton.jit
@@ -158,7 +150,7 @@ def _either(first, second):
 
 @triton.jit(do_not_specialize=["count", "height", "width"])
 def unpack_tiles(
-    planes, chunks, places, steps, factors, scales, bands, out, count, height, width,
+    planes, chunks, headers, places, factors, scales, bands, out, count, height, width,
     BANDS: tl.constexpr, CHUNK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """Write the (count, 8, whole groups) weights of some `bands`, without their outliers."""
@@ -166,32 +158,31 @@ def unpack_tiles(
     lane, group, groups = 8 * BANDS * tl.program_id(0) + tl.arange(0, 8 * BANDS), tl.program_id(1), tl.num_programs(1)
     inside, row, column = lane < 8 * count, lane % 8, 64 * group + tl.arange(0, 64)[None, :]
     band = tl.load(bands + lane // 8, inside, 0)
-    place = tl.load(places + band * groups + group, inside, 0)
-    first = planes + 8 * (tl.load(chunks + group * (width + 1) + (place >> 4) // CHUNK) >> 4)
-    present, words = tl.reduce(1 << (place & 15), 0, _either), tl.zeros((8 * BANDS, 2, 2, 2, 2), tl.int32)
+    place = group * width * CHUNK + tl.load(places + band * groups + group)
+    chunk, words = tl.load(chunks + place // CHUNK), tl.zeros((8 * BANDS, 2, 2, 2, 2), tl.int32)
+    scale = _tile_scales(factors, chunk & 15, tl.load(headers + place), row) * tl.load(scales + 8 * band + row)
+    present = tl.reduce(1 << (chunk & 15), 0, _either)
     for kind in tl.static_range(1, KINDS):
         if present >> kind & 1:
-            found = row_levels(first, (place >> 4) % CHUNK, row, place & 15 == kind, kind)
-            words = tl.where((place & 15 == kind)[:, None, None, None, None], found, words)
+            found = row_levels(planes + 8 * (chunk >> 4), place % CHUNK, row, chunk & 15 == kind, kind)
+            words = tl.where((chunk & 15 == kind)[:, None, None, None, None], found, words)
     levels = tl.reshape(tl.permute(tl.reshape(as_bytes(words), (8 * BANDS, 2, 4, 8)), (0, 1, 3, 2)), (8 * BANDS, 64))
-    scale = _tile_scales(factors, place, tl.load(steps + band * groups + group), row) * tl.load(scales + 8 * band + row)
     weights = levels.to(tl.float32) * scale[:, None] * tl.load(scales + height + column)
     tl.store(out + lane[:, None].to(tl.int64) * (64 * groups) + column, weights, inside[:, None])
 
 
 @triton.jit
-def add_outliers(first_outliers, positions, outliers, scales, bands, out, columns, EARLY: tl.constexpr):
+def add_outliers(first_outliers, outlier_columns, outliers, scales, bands, out, columns, EARLY: tl.constexpr):
     """Add the outliers to what `unpack_tiles` wrote."""
     wait_for_inputs(EARLY)
-    band = tl.load(bands + tl.program_id(0))
-    first, end = tl.load(first_outliers + band), tl.load(first_outliers + band + 1)
-    while first < end:
-        outlier = first + tl.arange(0, _OUTLIERS_AT_ONCE)
-        position = tl.load(positions + outlier, outlier < end, 0)
-        target = out + (8 * tl.program_id(0) + position % 8).to(tl.int64) * columns + position // 8
-        value = tl.load(outliers + outlier, outlier < end, 0.0) * tl.load(scales + 8 * band + position % 8)
+    row = 8 * tl.load(bands + tl.program_id(0)) + tl.arange(0, 8)
+    out += (8 * tl.program_id(0) + tl.arange(0, 8)[None, :]).to(tl.int64) * columns
+    outlier, end, most = _row_outliers(first_outliers, row, row >= 0)
+    while most > 0:
+        target = out + tl.load(outlier_columns + outlier, outlier < end, 0)
+        value = tl.load(outliers + outlier, outlier < end, 0.0) * tl.load(scales + row[None, :])
         tl.store(target, tl.load(target, outlier < end, 0.0).to(tl.float32) + value, outlier < end)
-        first += _OUTLIERS_AT_ONCE
+        outlier, most = outlier + _OUTLIERS_AT_ONCE, most - _OUTLIERS_AT_ONCE
 
 
 @cache
@@ -208,14 +199,16 @@ class MixedProducts:
 
     def __init__(self, packed: Packed, layout: Layout, bias: Tensor | None) -> None:
         self._device, self._layout, self._bias, self._rows = layout.order.device, layout, bias, packed.rows
-        self._tiles, self._factors = sort_tiles(packed.tile_codes(self._device)), _factors(self._device)
-        self._bands, self._groups = self._tiles.places.shape
-        self._width, height = self._tiles.chunks.shape[1] - 1, TILE_ROWS * self._bands
+        tiles = packed.tile_codes(self._device)
+        self._tiles, self._factors = sort_tiles(tiles), _factors(self._device)
+        (self._bands, self._groups), self._width = tiles.kinds.shape, self._tiles.chunks.shape[1]
+        (height, padded), positions = tiles.codes.shape, tiles.outlier_positions
         self._columns = [
             part[height:].view(-1, GROUP_SIZE)[:, COLUMN_ORDER].contiguous() for part in (layout.order, layout.scales)
         ]
-        values = layout.outliers * layout.scales[height + layout.positions // TILE_ROWS]
-        self._outliers = layout.bands[:, BAND_FIELDS.index("outliers")].int(), layout.positions, values
+        firsts = torch.searchsorted(positions, padded * torch.arange(height + 1, device=self._device))
+        columns = positions % padded
+        self._outliers = firsts.int(), columns.int(), layout.outliers * layout.scales[height + columns]
 
     def unpack(self, bands: Tensor, out: Tensor) -> None:
         """Write these bands of the sorted matrix into (bands, 8, padded columns)."""
@@ -227,16 +220,16 @@ class MixedProducts:
 
     def multiply(self, x: Tensor, out: Tensor) -> None:
         """Write x·Wᵀ + bias into (tokens, rows)."""
-        (planes, chunks, places, steps), (tokens, columns), width = self._tiles, x.shape, self._width
-        sums = x.new_empty(tokens, self._groups, width * CHUNK, TILE_ROWS, dtype=torch.float32)
-        each = triton.cdiv(width * self._groups, PROGRAMS)
-        grid = triton.cdiv(width, each), self._groups
+        (tokens, columns), bands, groups, width = x.shape, self._bands, self._groups, self._width
+        each = triton.cdiv((width - 1) * groups, PROGRAMS)
+        grid = triton.cdiv(width - 1, each), groups
+        sums = x.new_empty(tokens, groups, bands * TILE_ROWS, dtype=torch.float32)
         room = x.new_empty(*grid, tokens, _ROOM.value, dtype=torch.int32)
         launch(
             multiply_tiles,
             self._device,
             grid,
-            *(planes, chunks, *self._columns, x, room, sums, tokens, columns, width, each),
+            *(*self._tiles[:3], self._factors, *self._columns, x, room, sums, tokens, columns, bands, width, each),
             ONE=HOIST and tokens == 1,
             DIGITS=x.itemsize,
             CHUNK=CHUNK,
@@ -245,12 +238,12 @@ class MixedProducts:
             maxnreg=REGS,
         )
         launch(
-            sum_bands,
+            sum_groups,
             self._device,
-            (self._bands, tokens),
-            *(places, steps, self._factors, self._layout.order, self._layout.scales, *self._outliers, self._bias),
-            *(x, sums, out, self._rows, columns, self._groups, width),
-            GROUPS=max(64, triton.next_power_of_2(self._groups)),
-            CHUNK=CHUNK,
+            (triton.cdiv(self._rows, SUM_ROWS), tokens),
+            *(self._layout.order, self._layout.scales, *self._outliers, self._bias),
+            *(x, sums, out, self._rows, columns, bands, groups),
+            ROWS=SUM_ROWS,
+            GROUPS=max(64, triton.next_power_of_2(groups)),
             num_warps=SUM_WARPS,
         )
