@@ -25,7 +25,7 @@ from sparsexpert.schemes.tiles import TILE_SCALES
 
 #: How many programs share a product, if it has enough chunks.
 PROGRAMS = 1024
-WARPS, SUM_WARPS, PREFETCH, REGS, HOIST = 4, 4, 128, None, True
+WARPS, SUM_WARPS, PREFETCH, REGS, HOIST = 4, 4, 128, 80, True
 #: The words that hold a token's digits for one program.
 _ROOM = tl.constexpr(80)
 SUM_ROWS = 32
