@@ -4,6 +4,7 @@ import pytest
 import tiny
 import torch
 from accelerator import DEVICE, needs_gpu, needs_triton
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
 import sparsexpert
@@ -15,6 +16,7 @@ from sparsexpert.runtime.engine import Engine, Request
 from sparsexpert.runtime.sampling import Sampling
 
 pytestmark = needs_triton
+GRAPHED = *tiny.CONFIGS, "granite", "olmo3", "ministral3"
 
 
 def states(heads, tokens, size):
@@ -45,6 +47,26 @@ def test_attention_reads_and_extends_the_cache(cached, window, cap):
     assert torch.equal(cache, expected)
 
 
+class NoHost(TorchDispatchMode):
+    """Refuses what a capture would: reading a value, or copying one from the host."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert func.overloadpacket.__name__ not in ("_local_scalar_dense", "nonzero", "equal", "lift_fresh")
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("family", GRAPHED)
+def test_a_step_needs_nothing_of_the_host(family, monkeypatch):
+    from sparsexpert.kernels import gpu_decoding
+    from sparsexpert.runtime.cuda_graph import run_step
+
+    monkeypatch.setattr(gpu_decoding, "launch", lambda *_, **__: None)
+    network, inputs = tiny.network(family), torch.zeros(10, dtype=torch.long)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with NoHost():
+        assert run_step(network, inputs).shape == (2, tiny.VOCABULARY)
+
+
 def assert_answers_as(model, plain, monkeypatch, batch_size=3):
     """Requests come and go, their caches are moved as they grow, and a second turn takes one over."""
     monkeypatch.setattr(engines, "PREFILL_TOKENS", 8)
@@ -70,10 +92,10 @@ def assert_answers_as(model, plain, monkeypatch, batch_size=3):
 
 
 @needs_gpu
-@pytest.mark.parametrize("family", [*tiny.CONFIGS, "granite", "olmo3", "ministral3", "mixtral", "qwen3_5"])
+@pytest.mark.parametrize("family", [*GRAPHED, "mixtral", "qwen3_5"])
 def test_the_graph_gives_what_the_plain_forward_pass_does(family, monkeypatch):
     model = tiny.model(family).to(DEVICE)
-    assert can_capture(Network(model)) == (family not in ("mixtral", "qwen3_5"))
+    assert can_capture(Network(model)) == (family in GRAPHED)
     assert_answers_as(model, model, monkeypatch)
 
 

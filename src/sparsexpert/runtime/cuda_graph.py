@@ -3,8 +3,8 @@
 The caches' addresses and lengths are inputs of the graph, so one graph serves any sequences of one number.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -63,11 +63,33 @@ def _side_by_side(modules: Sequence[nn.Module], streams: Sequence[Any]) -> dict[
     return {module: partial(run, module) for module in modules}
 
 
+def step_inputs(contexts: Sequence[Context], count: int) -> Tensor:
+    """Return `count` tokens, then their positions, then their rows for `attend`. Beyond the contexts, all are zero."""
+    inputs = np.zeros(5 * count, np.int64)
+    for row, context in enumerate(contexts):
+        inputs[row], inputs[count + row] = context.tokens[-1], context.cached
+        inputs[2 * count + 3 * row :][:3] = context.cache.row(context.cached)
+    return torch.from_numpy(inputs)
+
+
+def run_step(network: Network, inputs: Tensor, streams: Sequence[Any] = ()) -> Tensor:
+    """Return the float32 logits for `step_inputs`, without waiting for the device. Products may use the `streams`."""
+    forwards: dict[nn.Module, Callable[..., Tensor]] = {
+        norm: partial(rms_norm, norm.weight, norm.variance_epsilon) for norm in plain_norms(network)
+    }
+    if streams and network.family.fuses:
+        for group in (group for block in network.blocks for group in block.groups):
+            forwards |= _side_by_side([matrix.module for matrix in group.matrices], streams)
+    rotary, count = rotary_function(network.body, rotate) if network.family.fuses else nullcontext(), len(inputs) // 5
+    ids, positions, caches = inputs[None].split([count, count, 3 * count], 1)
+    with attention_implementation(network.config, _NAME), patched_forwards(forwards), rotary:
+        return network.model(ids, position_ids=positions, use_cache=False, static_caches=caches).logits[0].float()
+
+
 class _Step(NamedTuple):
     """A graph and its tensors."""
 
     graph: Any
-    #: For n sequences: n tokens, n positions, and n rows for `attend`.
     inputs: Tensor
     logits: Tensor
 
@@ -80,43 +102,23 @@ class GraphDecoder:
         self._stream, *self._others = (torch.cuda.Stream(network.device) for _ in range(3))
         self._pool = torch.cuda.graph_pool_handle()
 
-    @contextmanager
-    def _fast_modules(self) -> Iterator[None]:
-        network = self._network
-        blocks = network.blocks if network.family.fuses else []
-        forwards: dict[nn.Module, Callable[..., Tensor]] = {
-            norm: partial(rms_norm, norm.weight, norm.variance_epsilon) for norm in plain_norms(network)
-        }
-        for group in (group for block in blocks for group in block.groups if SIDE):
-            forwards |= _side_by_side([matrix.module for matrix in group.matrices], self._others)
-        rotary = rotary_function(network.body, rotate) if network.family.fuses else nullcontext()
-        with attention_implementation(network.config, _NAME), patched_forwards(forwards), rotary:
-            yield
-
     def _capture(self, count: int) -> _Step:
         inputs = torch.zeros(5 * count, dtype=torch.long, device=self._network.device)  # caches without room
-        ids, positions, caches = inputs[None].split([count, count, 3 * count], 1)
-        forward = partial(self._network.model, ids, position_ids=positions, use_cache=False, static_caches=caches)
-        graph = torch.cuda.CUDAGraph()
+        graph, step = torch.cuda.CUDAGraph(), partial(run_step, self._network, inputs, self._others if SIDE else ())
         self._stream.wait_stream(torch.cuda.current_stream())
-        with self._fast_modules():
-            with torch.cuda.stream(self._stream):
-                forward()  # Triton compiles and cuBLAS starts, which a capture does not allow
-            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-                return _Step(graph, inputs, forward().logits[0].float())
+        with torch.cuda.stream(self._stream):
+            step()  # Triton compiles and cuBLAS starts, which a capture does not allow
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            return _Step(graph, inputs, step())
 
     def decode(self, contexts: Sequence[Context]) -> list[np.ndarray]:
         """Return the logits after each sequence's last token, which alone is not yet in its cache."""
         count = 1 << (len(contexts) - 1).bit_length()
-        inputs = np.zeros(5 * count, np.int64)
-        for row, context in enumerate(contexts):
-            inputs[row], inputs[count + row] = context.tokens[-1], context.cached
-            inputs[2 * count + 3 * row :][:3] = context.cache.row(context.cached)
         with torch.cuda.device(self._network.device):
             if count not in self._steps:
                 self._steps[count] = self._capture(count)
             step = self._steps[count]
-            step.inputs.copy_(torch.from_numpy(inputs), non_blocking=True)
+            step.inputs.copy_(step_inputs(contexts, count), non_blocking=True)
             step.graph.replay()
         for context in contexts:
             context.cached += 1
