@@ -39,12 +39,15 @@ lint: $(VENV)/.ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The benchmarks' pruning peer, in an environment of its own.
+# The benchmarks' peers, each in an environment of its own. Current releases of llm-compressor have no SparseGPT.
 .venv-peer:
+	$(PYTHON) -m venv $@
+	$@/bin/python -m pip install --quiet llmcompressor==0.14.0.1
+
+.venv-gptq:
 	$(PYTHON) -m venv $@
 	$@/bin/python -m pip install --quiet llmcompressor==0.16.0
 
-# AutoRound, likewise.
 .venv-autoround:
 	$(PYTHON) -m venv $@
 	$@/bin/python -m pip install --quiet -c constraints.txt auto-round==0.17.0

@@ -55,7 +55,8 @@ class Bench:
         if needs_data:
             parser.add_argument("data", type=Path, help="the folder that holds text/ and tasks/")
         parser.add_argument("--work", type=Path, default=Path("build/benchmarks"))
-        parser.add_argument("--peer", default=".venv-peer/bin/python", help="the Python that has llm-compressor")
+        parser.add_argument("--peer", default=".venv-peer/bin/python", help="the Python that has SparseGPT")
+        parser.add_argument("--gptq", default=".venv-gptq/bin/python", help="the Python that has GPTQ")
         parser.add_argument("--autoround", default=".venv-autoround/bin/python", help="the Python that has AutoRound")
         parser.add_argument("--part", action="append", choices=list(parts), help="default: all")
         parser.add_argument("--stop-peers", type=float, metavar="SECONDS", help="stop each training peer after this")

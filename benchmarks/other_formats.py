@@ -65,11 +65,9 @@ def integers(bench):
     row("dense", bench.perplexity(SMALL), "")
     row("ours", *_ours(bench, SMALL, "--format=compressed-tensors", "--bits=4")[1:])
     autoround = [bench.options.autoround, HERE / "peer_autoround.py", SMALL, bench.text("health"), 4]
-    for name, make in {
-        "GPTQ": lambda: bench.prune("gptq", sparsity=4, peer=True),
-        "AutoRound": lambda: bench.run("autoround_4", autoround),
-    }.items():
-        folder, cost = make()
+    gptq = [bench.options.gptq, HERE / "peer_prune.py", SMALL, bench.text("health"), "gptq", 4]
+    for name, command in {"GPTQ": gptq, "AutoRound": autoround}.items():
+        folder, cost = bench.run(f"{name.lower()}_4", command)
         row(name, bench.perplexity(folder), cost["seconds"])
 
 

@@ -9,8 +9,7 @@ from pathlib import Path
 import torch
 from datasets import Dataset
 from llmcompressor import oneshot
-from llmcompressor.modifiers.pruning import SparseGPTModifier, WandaPruningModifier
-from llmcompressor.modifiers.quantization import GPTQModifier
+from llmcompressor.modifiers import pruning, quantization
 from protocol import CALIBRATION_WINDOWS, WINDOW, windows
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -21,7 +20,8 @@ def main(name, text, method, sparsity, out):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16 if fast else torch.float32)
     rows = windows(tokenizer, Path(text), CALIBRATION_WINDOWS)
     pattern = {"sparsity": 0.5, "mask_structure": sparsity} if ":" in sparsity else {"sparsity": float(sparsity)}
-    modifier = {"wanda": WandaPruningModifier, "sparsegpt": SparseGPTModifier, "gptq": GPTQModifier}[method]
+    names = {"wanda": "WandaPruningModifier", "sparsegpt": "SparseGPTModifier", "gptq": "GPTQModifier"}
+    modifier = getattr(quantization if method == "gptq" else pruning, names[method])
     if method == "gptq":
         weights = {"num_bits": int(sparsity), "type": "int", "symmetric": True, "strategy": "group", "group_size": 64}
         pattern = {"config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}}}
