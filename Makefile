@@ -39,9 +39,10 @@ lint: $(VENV)/.ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The benchmarks' peers, each in an environment of its own. Current releases of llm-compressor have no SparseGPT.
+# The benchmarks' peers, each in an environment of its own.
+# Current releases of llm-compressor have no SparseGPT, and this one has no torch for Python 3.15.
 .venv-peer:
-	$(PYTHON) -m venv $@
+	python3.14 -m venv $@
 	$@/bin/python -m pip install --quiet llmcompressor==0.14.0.1
 
 .venv-gptq:

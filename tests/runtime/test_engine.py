@@ -73,6 +73,14 @@ def test_tokens_are_drawn_by_their_tempered_probability():
     assert 1 not in drawn
 
 
+def test_without_a_nucleus_every_part_of_the_vocabulary_is_drawn_from():
+    logits, random = np.full(600, -np.inf, np.float32), np.random.default_rng(0)
+    logits[tokens := [0, 255, 256, 599]] = np.log(chances := [0.1, 0.3, 0.2, 0.4])
+    counts = np.bincount([choose_token(logits, Sampling(1, 1.0), random).id for _ in range(4000)])
+    np.testing.assert_allclose(counts[tokens] / 4000, chances, atol=0.02)
+    assert counts[tokens].sum() == 4000
+
+
 def byte_fallback():
     pieces = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b"]
     core = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, [], byte_fallback=True))

@@ -61,5 +61,5 @@ def write_packed_folder(request: SaveRequest) -> list[str]:
     assert request.packed
     write_packed(request.folder, request.packed)
     save_other_files(request, {"quant_method": PACKED_METHOD})
-    write_runtime_file(request.folder)
+    write_runtime_file(request.folder, request.network)
     return []

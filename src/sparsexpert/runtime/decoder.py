@@ -10,10 +10,9 @@ from sparsexpert.kernels.decoding import attention_function, forward
 from sparsexpert.kernels.jit import threads
 from sparsexpert.kernels.threads import thread_count
 from sparsexpert.runtime.context import Context
-from sparsexpert.runtime.decoder_config import DecoderConfig
+from sparsexpert.runtime.decoder_config import MATRICES, DecoderConfig
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
-_MATRICES = *(f"self_attn.{name}_proj" for name in "qkvo"), *(f"mlp.{name}_proj" for name in ("gate", "up", "down"))
 _NORMS = "input_layernorm", "post_attention_layernorm"
 #: A pass takes at most this many tokens for each thread, which bounds the memory of its activations.
 _TOKENS_PER_THREAD = 128
@@ -28,7 +27,7 @@ class Decoder:
         """`matrices` and the norms' `weights` have transformers' names. A `wide` cache is float32, else bfloat16."""
         self.config, self.cache_dtype = config, np.dtype(np.float32 if wide else np.int16)
         layers = [f"model.layers.{number}" for number in range(len(config.blocks))]
-        self._blocks = [[matrices[f"{layer}.{name}"] for name in _MATRICES] for layer in layers]
+        self._blocks = [[matrices[f"{layer}.{name}"] for name in MATRICES] for layer in layers]
         self._embedding, self._head = matrices[EMBEDDING], matrices.get(HEAD, matrices[EMBEDDING])
         names = [f"{layer}.{name}" for layer in layers for name in _NORMS]
         self._norms = np.array([weights[f"{name}.weight"] for name in (*names, "model.norm")], np.float32)

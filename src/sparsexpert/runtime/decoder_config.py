@@ -6,6 +6,8 @@ from pydantic import BaseModel, Field, PositiveInt
 
 from sparsexpert.models.families import family_of
 
+#: A block's, in the order in which the kernel takes them.
+MATRICES = *(f"self_attn.{name}_proj" for name in "qkvo"), *(f"mlp.{name}_proj" for name in ("gate", "up", "down"))
 #: The frequencies of these do not change with the length of the sequence.
 _STATIC_ROPE = "default", "linear", "llama3", "yarn"
 

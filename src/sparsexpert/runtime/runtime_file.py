@@ -11,10 +11,11 @@ from sparsexpert.data.records import Chat, Message, ToolCall
 from sparsexpert.data.tokens import Encoder
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.models.locating import RUNTIME_FILE, TOKENIZER_FILES
-from sparsexpert.runtime.decoder_config import DecoderConfig, decoder_config
+from sparsexpert.runtime.decoder_config import MATRICES, DecoderConfig, decoder_config
 from sparsexpert.runtime.tokenizer import StandaloneTokenizer, TokenizerConfig, tokenizer_config
 from sparsexpert.storage.packed_bytes import read_header
 lazy from sparsexpert.models.loading import ModelSource
+lazy from sparsexpert.models.structure import Network
 
 TOKENIZER_FILE = "tokenizer.json"
 _TEXT = " It isn't 1234.5 mg , é語🙂\n\n  ok ."
@@ -54,16 +55,17 @@ def _behaviour(tokenizer: Any) -> list[Any]:
     for chat in _CHATS:
         try:
             found.append(Encoder(tokenizer, 2**20, PromptFormat(chat=True)).generation_prompt(chat))
-        except SparsexpertError:
+        except (SparsexpertError, ValueError, LookupError):
             found.append(None)
     return found
 
 
-def write_runtime_file(folder: Path) -> None:
+def write_runtime_file(folder: Path, network: "Network") -> None:
     """Write the file, if the `Decoder` runs the folder's model and its tokenizer works alike without transformers."""
-    source, file = ModelSource(folder), folder / TOKENIZER_FILE
-    decoder = decoder_config(source.meta_model().model)
-    if not (decoder and file.is_file() and hasattr(source.tokenizer, "backend_tokenizer")):
+    decoder, file = decoder_config(network.model), folder / TOKENIZER_FILE
+    if not (decoder and file.is_file() and len(network.matrices) == len(MATRICES) * len(decoder.blocks)):
+        return
+    if not hasattr((source := ModelSource(folder)).tokenizer, "backend_tokenizer"):
         return
     tokenizer = tokenizer_config(source.tokenizer, file)
     if _behaviour(StandaloneTokenizer(file, tokenizer)) == _behaviour(source.tokenizer):

@@ -19,7 +19,7 @@ class TokenizerConfig(BaseModel):
 
     #: Where its pipeline differs from tokenizer.json, as it does for SmolLM2. Entries of "model" are named "model.KEY".
     changes: dict[str, Any]
-    special_tokens: dict[str, str]
+    special_tokens: dict[str, Any]
     special_ids: list[int]
     chat_template: str | dict[str, str] | None
 
