@@ -56,7 +56,7 @@ def choose_token(logits: np.ndarray, sampling: Sampling, random: np.random.Gener
     """Return the next token, given finite (vocabulary,) logits."""
     token = int(logits.argmax())
     if sampling.temperature:
-        weights = np.exp((logits - logits[token]) / np.float32(sampling.temperature))
+        weights = np.exp((logits - logits[token]) / np.float32(max(sampling.temperature, 1e-20)))
         if sampling.top_p < 1:
             # In the vocabulary's order, so that rounding which swaps two equally likely tokens changes no draw.
             allowed = np.sort(nucleus(weights, sampling.top_p))
