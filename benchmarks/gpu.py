@@ -15,6 +15,7 @@ from shapes import SHAPES, random_model, random_rows
 import sparsexpert
 from sparsexpert.hardware.devices import choose_device
 from sparsexpert.hardware.memory import measured
+from sparsexpert.runs.publishing import weight_bytes
 from sparsexpert.runtime.batching import BatchedModel
 from sparsexpert.runtime.context import Context
 
@@ -47,7 +48,7 @@ def decoding(dense, packed):
         gc.collect()
         before = torch.cuda.memory_allocated(device)
         batched = BatchedModel(sparsexpert.load(folder, device=options.device), graph)
-        held, size = torch.cuda.memory_allocated(device) - before, sum(f.stat().st_size for f in folder.glob("*.safe*"))
+        held, size = torch.cuda.memory_allocated(device) - before, weight_bytes(folder)
         (prefill, one), *more = (median_speeds(batched, count) for count in BATCHES[: None if graph else 1])
         baseline, rates = baseline or one, [round(rate) for _, rate in more] or [""] * len(BATCHES[1:])
         row(name, size / 1e9, held / 1e9, round(prefill), round(one), *rates, one / baseline)

@@ -120,8 +120,9 @@ class Operators(TorchDispatchMode):
         host = lifted or (all(map(on_host, inputs)) if inputs else self.creates_on_host)
         if not host:
             self.check(func, args, kwargs)
-        # Within a composite, remainder is given a number where its schema has a tensor.
-        result = (func.overloadpacket if func is torch.ops.aten.remainder.Tensor else func)(*args, **kwargs)
+        # Within a composite, these are given a number where their schema has a tensor.
+        by_number = func in (torch.ops.aten.remainder.Tensor, torch.ops.aten.bitwise_and.Tensor)
+        result = (func.overloadpacket if by_number else func)(*args, **kwargs)
         for output in tensors(result):
             if lifted or not any(output is given for given in inputs):
                 placed(output, host)

@@ -12,7 +12,6 @@ from sparsexpert.kernels.gpu_launch import launch, wait_for_inputs
 
 #: The programs that share one head's keys, and the keys that one takes at a time.
 SPLITS, KEYS = 8, 64
-WARPS = 4
 
 
 @triton.jit
@@ -148,7 +147,6 @@ def attend(
         CAP=cap,
         KEY_HEADS=key.shape[1],
         KEYS=KEYS,
-        num_warps=WARPS,
         **sizes,
     )
     launch(_join_splits, query.device, (tokens * heads,), parts, out, SPLITS=SPLITS, **sizes, num_warps=1)

@@ -23,12 +23,12 @@ from sparsexpert.schemes.packed import Packed
 from sparsexpert.schemes.tile_kinds import GROUP_SIZE, TILE_KINDS, TILE_ROWS
 from sparsexpert.schemes.tiles import TILE_SCALES
 
-#: How many programs share a product, if it has enough chunks.
-PROGRAMS = 1024
-WARPS, SUM_WARPS, PREFETCH, REGS, HOIST = 4, 4, 128, 80, True
+#: How many programs share a product, if it has enough chunks, and the most registers of one of their threads.
+PROGRAMS, REGISTERS = 768, 80
+#: The rows that a program sums.
+SUM_ROWS = 32
 #: The words that hold a token's digits for one program.
 _ROOM = tl.constexpr(80)
-SUM_ROWS = 32
 #: Of one row.
 _OUTLIERS_AT_ONCE = tl.constexpr(16)
 
@@ -68,7 +68,7 @@ def _tile_scales(factors, kind, header, row):
 @triton.jit(do_not_specialize=["tokens", "columns", "bands", "width", "each"])
 def multiply_tiles(
     planes, chunks, headers, factors, sources, scales, x, room, sums, tokens, columns, bands, width, each,
-    ONE: tl.constexpr, DIGITS: tl.constexpr, CHUNK: tl.constexpr, PREFETCH: tl.constexpr, EARLY: tl.constexpr,
+    ONE: tl.constexpr, DIGITS: tl.constexpr, CHUNK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """Write the (tokens, groups, sorted rows) products of the tiles. A program takes `each` chunks of one group."""
     group, lane = tl.program_id(1), tl.arange(0, 8 * CHUNK)
@@ -76,8 +76,8 @@ def multiply_tiles(
     end, headers = tl.minimum(start + each, (group + 1) * width - 1), headers + lane // 8
     chunk, header = tl.load(chunks + start), tl.load(headers + CHUNK * start)
     source, scale = tl.load(sources + column), tl.load(scales + column)
-    if PREFETCH:
-        line = tl.minimum((chunk >> 4) + 2 * tl.arange(0, PREFETCH), tl.load(chunks + end) >> 4)
+    if EARLY:  # the planes come into the L2 cache meanwhile
+        line = tl.minimum((chunk >> 4) + 2 * lane, tl.load(chunks + end) >> 4)
         tl.inline_asm_elementwise(
             "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [planes + 8 * line], tl.int32, False, 1
         )
@@ -88,7 +88,7 @@ def multiply_tiles(
         _store_digits(tl.load(x + token * columns + source).to(tl.float32) * scale, room + token * _ROOM, DIGITS)
         token += 1
     tl.debug_barrier()
-    if ONE:
+    if ONE:  # a single token stays in registers
         digits, unit = _load_digits(room, DIGITS)
     while start < end:
         start += 1
@@ -194,7 +194,7 @@ def _factors(device: torch.device) -> Tensor:
 class MixedProducts:
     """A mixed matrix on a device."""
 
-    #: Beyond this many tokens, unpacking is faster.
+    #: Each token repeats the products, so more go through cuBLAS.
     few = 8
 
     def __init__(self, packed: Packed, layout: Layout, bias: Tensor | None) -> None:
@@ -230,12 +230,10 @@ class MixedProducts:
             self._device,
             grid,
             *(*self._tiles[:3], self._factors, *self._columns, x, room, sums, tokens, columns, bands, width, each),
-            ONE=HOIST and tokens == 1,
+            ONE=tokens == 1,
             DIGITS=x.itemsize,
             CHUNK=CHUNK,
-            PREFETCH=PREFETCH * x.is_cuda,
-            num_warps=WARPS,
-            maxnreg=REGS,
+            maxnreg=REGISTERS,
         )
         launch(
             sum_groups,
@@ -245,5 +243,4 @@ class MixedProducts:
             *(x, sums, out, self._rows, columns, bands, groups),
             ROWS=SUM_ROWS,
             GROUPS=max(64, triton.next_power_of_2(groups)),
-            num_warps=SUM_WARPS,
         )

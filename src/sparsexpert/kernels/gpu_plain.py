@@ -15,7 +15,6 @@ from sparsexpert.schemes.tile_kinds import HAS_BITMAP
 
 #: The tiles that a program takes at a time.
 STEP = 8
-WARPS = 4
 
 
 @triton.jit
@@ -62,7 +61,7 @@ def plain_tiles(
 class PlainProducts:
     """A matrix of 16-bit or int8 tiles on a device."""
 
-    #: Beyond this many tokens, unpacking is faster.
+    #: Each token reads the tiles again, so more go through cuBLAS.
     few = 2
 
     def __init__(self, packed: Packed, bias: Tensor | None, device: torch.device) -> None:
@@ -80,7 +79,7 @@ class PlainProducts:
         self._tiles = torch.tensor(firsts, device=device), bitmaps, codes, scales, bias
 
     def _launch(self, grid: tuple[int, ...], *given: Tensor | None) -> None:
-        launch(plain_tiles, self._device, grid, *self._tiles, *given, *self._shape, STEP=STEP, num_warps=WARPS)
+        launch(plain_tiles, self._device, grid, *self._tiles, *given, *self._shape, STEP=STEP)
 
     def unpack(self, bands: Tensor, out: Tensor) -> None:
         """Write these bands into (bands, 8, padded columns)."""

@@ -21,7 +21,6 @@ from sparsexpert.models.structure import Network
 from sparsexpert.runtime.context import Context
 
 _NAME = "sparsexpert_static"
-SIDE = True
 
 
 def _static_attention(
@@ -104,7 +103,7 @@ class GraphDecoder:
 
     def _capture(self, count: int) -> _Step:
         inputs = torch.zeros(5 * count, dtype=torch.long, device=self._network.device)  # caches without room
-        graph, step = torch.cuda.CUDAGraph(), partial(run_step, self._network, inputs, self._others if SIDE else ())
+        graph, step = torch.cuda.CUDAGraph(), partial(run_step, self._network, inputs, self._others)
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             step()  # Triton compiles and cuBLAS starts, which a capture does not allow
