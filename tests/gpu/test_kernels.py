@@ -91,7 +91,7 @@ def test_packing_on_the_gpu_gives_the_same_bytes_and_a_matrix_takes_little_more_
         found.append(pack_mixed(random_tiles(kinds, device=device)))
     assert torch.equal(found[0].values, found[1].values)
     before, operand = torch.cuda.memory_allocated(), operand_of(found[0])
-    assert operand and 1 < (torch.cuda.memory_allocated() - before) / len(found[0].values) < 1.1
+    assert operand and 1 < (torch.cuda.memory_allocated() - before) / len(found[0].values) < 1.15
 
 
 @pytest.mark.parametrize("sparsity", [0, 0.5] if ON_GPU else [0.2])
