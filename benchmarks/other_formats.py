@@ -9,13 +9,14 @@ import peer_llama
 import torch
 from harness import CALIBRATION, HERE, LARGE, SMALL, SPARSEXPERT, Bench, header, row
 from protocol import SCORED_WINDOWS, WINDOW, windows
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 #: For each model: the types whose sizes we take, and further ones that may be better at no greater size.
 TYPES = {
     SMALL: (("IQ4_XS", "Q4_K_M"), ("IQ4_NL", "Q4_K_S", "Q5_0")),
     LARGE: (("Q3_K_M",), ("IQ3_M",)),
 }
+CHUNKS = 8
 
 
 def _ours(bench, model, *options):
@@ -26,27 +27,25 @@ def _ours(bench, model, *options):
     return folder, bench.perplexity(bench.unpacked(folder)), cost["seconds"]
 
 
-def _in_llama_cpp(bench, model, file):
-    """llama.cpp scores the second half of each window, so this figure can be compared only with its like."""
+def _in_both(bench, model, folder):
+    """Return the perplexity in llama.cpp and in transformers under llama.cpp's protocol: each window's second half."""
     tokenizer, text = AutoTokenizer.from_pretrained(model), bench.work / "health-test.txt"
     text.write_text(tokenizer.decode(windows(tokenizer, bench.text("health", "test"), SCORED_WINDOWS).flatten()))
-    done = subprocess.run(
-        ["llama-perplexity", "-m", file, "-f", text, "-c", str(WINDOW), "-t", str(torch.get_num_threads())],
-        capture_output=True,
-        text=True,
-    )
-    return float(re.findall(r"\[\d+\]([\d.]+)", done.stdout + done.stderr)[-1])
+    options = ["-c", WINDOW, "--chunks", CHUNKS, "-t", torch.get_num_threads()]
+    command = ["llama-perplexity", "-m", folder / "model.gguf", "-f", text, *map(str, options)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    rows = torch.tensor(tokenizer(text.read_text(), verbose=False).input_ids[: CHUNKS * WINDOW]).view(-1, WINDOW)
+    stock = AutoModelForCausalLM.from_pretrained(bench.unpacked(folder), dtype="float32").requires_grad_(False)
+    loss = stock(rows, labels=rows.masked_fill(torch.arange(WINDOW) <= WINDOW // 2, -100)).loss
+    return float(re.findall(r"\[\d+\]([\d.]+)", done.stdout + done.stderr)[-1]), loss.exp().item()
 
 
 def gguf(model, bench):
     name, (matched, others), peers = Path(model).name, TYPES[model], {}
     whole, importance = peer_llama.prepare(bench, model)
 
-    def own(file):
-        return bench.once(f"{file.parent.name}_in_llama", lambda: _in_llama_cpp(bench, model, file))
-
-    header(name, "MB", "Health", "Of the best peer's loss", "In llama.cpp", "Seconds")
-    row("F16", whole.stat().st_size / 1e6, dense := bench.perplexity(model), "", own(whole), "")
+    header(name, "MB", "Health", "Of the best peer's loss", "llama.cpp against transformers", "Seconds")
+    row("F16", whole.stat().st_size / 1e6, dense := bench.perplexity(model), "", "", "")
     for kind in (*matched, *others):
         out = bench.work / f"{name}_llama_{kind}"
         bench.once(out.name, partial(peer_llama.quantise, model, whole, importance, kind, None, out))
@@ -56,7 +55,15 @@ def gguf(model, bench):
         asked = f"{size // 10**6}MB" if model == LARGE else f"{size}B"
         folder, score, seconds = _ours(bench, model, "--format=gguf", f"--size={asked}")
         file, best = folder / "model.gguf", min(found for bytes_, found in peers.values() if bytes_ <= size)
-        row("ours", file.stat().st_size / 1e6, score, (score - dense) / (best - dense), own(file), seconds)
+        theirs, stock = bench.once(f"{folder.name}_in_both", partial(_in_both, bench, model, folder))
+        row(
+            "ours",
+            file.stat().st_size / 1e6,
+            score,
+            (score - dense) / (best - dense),
+            f"{theirs:.3f}, {stock:.3f}",
+            seconds,
+        )
 
 
 def integers(bench):

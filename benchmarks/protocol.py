@@ -25,6 +25,7 @@ def perplexities(name, paths, dtype="bfloat16"):
     tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     scores = []
     for path in paths:
-        losses = [model(row, labels=row).loss for row in windows(tokenizer, path, SCORED_WINDOWS).split(1)]
-        scores.append(torch.stack(losses).mean().exp().item())
+        rows = windows(tokenizer, path, SCORED_WINDOWS)
+        total = sum(len(batch) * model(batch, labels=batch).loss for batch in rows.split(4))
+        scores.append((total / len(rows)).exp().item())
     return scores
