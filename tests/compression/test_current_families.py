@@ -11,7 +11,9 @@ from sparsexpert.calibration.checking import check_network
 from sparsexpert.evaluation.options import option_likelihoods
 from sparsexpert.evaluation.perplexity import window_losses
 from sparsexpert.models.structure import Network, by_parameter
-from sparsexpert.runtime.batching import BatchedModel, Context
+from sparsexpert.runtime.batching import BatchedModel
+from sparsexpert.runtime.context import Context
+from sparsexpert.runtime.layers import PackedLinear
 from sparsexpert.storage.run_state import RunState
 
 LENGTHS = (9, 9, 20, 3, 17)
@@ -148,7 +150,12 @@ def test_a_size_is_met_and_the_packed_runtime_runs_it(family, notes, out, tmp_pa
     plain = tiny.stock(sparsexpert.export(out, tmp_path / "plain", format="hf").out)
     ids = tiny.examples()[0].ids[None]
     expected, dense = (model(input_ids=ids).logits.double() for model in (plain, tiny.model(family)))
-    close(sparsexpert.load(out, dtype="float32")(input_ids=ids).logits, expected)
+    packed = sparsexpert.load(out, dtype="float32")
+    assert (packed(input_ids=ids).logits - expected).abs().max() < 0.01 * expected.abs().max()  # int8 activations
+    for module in packed.modules():
+        if isinstance(module, PackedLinear):
+            module.operand.few = 0
+    close(packed(input_ids=ids).logits, expected)
     assert result.bytes <= size and (expected - dense).norm(dim=2).median() < 0.5 * dense.norm(dim=2).median()
     assert set(result.bits) == {
         m.name for network in [Network(plain)] for m in (*network.matrices, *network.vocabulary_matrices)

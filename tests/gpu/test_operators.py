@@ -160,8 +160,9 @@ def base(tmp_path_factory):
         (lambda x: torch.linalg.eigh(x.cpu().double() + torch.eye(2, dtype=torch.float64))[0].to(x) + x, []),
     ],
 )
-def test_the_check_finds_missing_kernels_and_float64_but_allows_them_on_the_cpu(job, faults):
-    x = torch.eye(2)
+def test_the_check_finds_missing_kernels_and_float64_but_allows_them_on_the_cpu(job, faults, monkeypatch):
+    x, real, gaps = torch.eye(2), backends, ("take", "_linalg_eigh")  # as if MPS lacked these
+    monkeypatch.setitem(globals(), "backends", lambda name: real(name) - {"MPS" * name.startswith(gaps)})
     assert list(record(lambda: job(x)).faults) == faults
 
 

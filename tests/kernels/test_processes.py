@@ -27,7 +27,7 @@ with multiprocessing.get_context("fork").Pool(2) as pool:
 assert work(0) == expected and torch.get_num_threads() == min(2, multiprocessing.cpu_count())
 """
 MACOS = """
-import sys, numba, torch
+import sys, numba, psutil, torch
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
 from sparsexpert.schemes.packed import pack_plain

@@ -15,7 +15,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 import sparsexpert
 from sparsexpert import SparsexpertError
-from sparsexpert.runtime.batching import BatchedModel
+from sparsexpert.runtime.decoder import Decoder
 from sparsexpert.settings.commands import ServeSettings
 from sparsexpert.workflows.serve import open_server
 
@@ -64,14 +64,14 @@ def client(expert):
 @pytest.fixture
 def slow(monkeypatch):
     """Each decoding step takes a while. Yields the size of each step's batch."""
-    sizes, decode = [], BatchedModel.decode
+    sizes, verify = [], Decoder.verify
 
-    def slowly(self, contexts):
+    def slowly(self, contexts, drafts):
         time.sleep(0.02)
         sizes.append(len(contexts))
-        return decode(self, contexts)
+        return verify(self, contexts, drafts)
 
-    monkeypatch.setattr(BatchedModel, "decode", slowly)
+    monkeypatch.setattr(Decoder, "verify", slowly)
     return sizes
 
 
@@ -195,14 +195,14 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(expert, s
     with serving(expert, batch_size=1, max_queue=1) as client:
         for stream in (True, False):
             slow.clear()
-            connection = sent(client, ASK | {"max_tokens": 900, "stream": stream})
+            connection = sent(client, ASK | {"max_tokens": 900, "temperature": 2, "stream": stream})
             while 1 not in slow:
                 time.sleep(0.01)
             assert call(client, ASK | {"n": 2})[0] == 429
             connection.close()
             assert until(client, 200) and len(slow) < 450
         with monkeypatch.context() as patch:
-            patch.setattr(BatchedModel, "prefill", lambda *_: [].pop("the dose"))
+            patch.setattr(Decoder, "prefill", lambda *_: [].pop("the dose"))
             with pytest.raises(openai.InternalServerError, match="TypeError"):
                 client.chat.completions.create(**ASK)
             with pytest.raises(openai.APIError, match="TypeError"):

@@ -8,7 +8,7 @@ from sparsexpert.schemes.patterns import Pattern
 
 
 def take(values: Tensor, indices: Tensor) -> Tensor:
-    """Index the flattened `values` as `Tensor.take` does, which has no MPS kernel."""
+    """Index the flattened `values` as `Tensor.take` does, with indices of any integer type."""
     return values.flatten().index_select(0, indices.flatten()).view_as(indices)
 
 
