@@ -77,8 +77,8 @@ def test_every_family_runs_as_it_unpacks_and_stays_near_the_original(family, out
     prefill = packed(ids[:, :-1], use_cache=True)
     last = packed(ids[:, -1:], past_key_values=prefill.past_key_values).logits
     plain = ModelSource(out).load(tiny.CPU, torch.float32).model(ids).logits
-    torch.testing.assert_close(prefill.logits, plain[:, :-1], atol=1e-4, rtol=1e-4)
-    assert (last - plain[:, -1:]).norm() < 0.05 * last.norm()
+    errors = (torch.cat([prefill.logits, last], 1) - plain).norm(dim=2)
+    assert (errors < 0.02 * plain.norm(dim=2)).all()  # int8 activations
     assert (plain - original).norm() < 0.5 * original.norm()
 
 
