@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 INSTALL := $(BIN)/python -m pip install -c constraints.txt
 
-.PHONY: demo test lint gpu
+.PHONY: demo test test-all lint gpu
 
 # On Linux, PyPI's torch brings CUDA. Without an NVIDIA GPU, take a build that pip has at hand, or else the CPU build.
 $(VENV)/.ready: pyproject.toml constraints.txt
@@ -25,6 +25,9 @@ demo: $(VENV)/.ready
 	$(BIN)/sparsexpert generate sparsexpert-demo --max-new-tokens 64 --prompt "What does the yield statement do in Python?"
 
 test: $(VENV)/.ready
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+
+test-all: $(VENV)/.ready
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 # The tests and the benchmark that need a GPU. They download nothing, and need a CUDA build of torch in $(VENV).

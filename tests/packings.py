@@ -6,8 +6,9 @@ import torch
 from hypothesis import strategies as st
 
 from sparsexpert.schemes.packed import in_groups, pack_mixed, pack_plain
+from sparsexpert.schemes.streams import padded_shape
 from sparsexpert.schemes.tile_kinds import TILE_KINDS
-from sparsexpert.schemes.tiles import TILE_SCALES, Axis, TileCodes, padded_shape
+from sparsexpert.schemes.tiles import TILE_SCALES, Axis, TileCodes
 
 
 @st.composite

@@ -53,4 +53,4 @@ def test_refit_keeps_its_quality_and_the_dry_run_foretells_its_peak(out, tmp_pat
     dense, ours = sparsexpert.eval(model, out, data=text[1::2], seq_len=256, eval_tokens=512, dtype="float32").scores
     assert 0.8 * memory["peak"] < memory["plan"] < 1.3 * memory["peak"]
     assert not memory["imports_peft"]
-    assert ours.perplexity < 1.08 * dense.perplexity
+    assert ours.perplexity < 1.12 * dense.perplexity

@@ -60,6 +60,7 @@ def test_every_kind_and_runs_of_several_chunks_in_half_precision():
     assert_product(operand_of(packed), torch.randn(1, 64).half(), packed.unpack(), 5e-4)
 
 
+@pytest.mark.slow
 def test_the_kernels_compile_for_an_h100(tmp_path):
     """The interpreter takes code that the compiler refuses."""
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}

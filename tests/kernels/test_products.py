@@ -64,7 +64,7 @@ def test_tile_kernels_equal_the_plain_product(tiles, tokens, biased, parts):
     assert operand.times(x)[0].isnan().any() or not weight[:, 0].any()
 
 
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("path", ["AVX2", pytest.param("portable", marks=pytest.mark.slow)])
 def test_the_other_paths(path):
     """Numba is told that it has an older CPU, so the code can use nothing newer."""
     if path == "AVX2" and (emitter.path() == "portable" or platform.machine() not in ("x86_64", "AMD64")):

@@ -14,8 +14,9 @@ from sparsexpert.methods.feedback import sides
 from sparsexpert.methods.rate_distortion import expected_bits, fit_tiles, round_to_tiles, sample_costs
 from sparsexpert.methods.tile_search import round_group
 from sparsexpert.schemes.scheme import Scheme
+from sparsexpert.schemes.streams import least_bytes
 from sparsexpert.schemes.tile_kinds import TILE_KINDS
-from sparsexpert.schemes.tiles import TILE_SCALES, least_bytes, level_indices
+from sparsexpert.schemes.tiles import TILE_SCALES, level_indices
 
 
 def problem(rows=96, columns=192):

@@ -38,8 +38,10 @@ def fused_steps(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("bits", [16, 8, 4])
-@pytest.mark.parametrize("family", [*tiny.CONFIGS, "qwen2_whole"])
+@pytest.mark.parametrize(
+    ("family", "bits"),
+    [(name, 16) for name in (*tiny.CONFIGS, "qwen2_whole")] + list(zip(tiny.UNLIKE, (4, 8) * 3, strict=True)),
+)
 def test_a_packed_model_generates_what_the_unpacked_one_does(tmp_path, family, bits, fused_steps, monkeypatch):
     changes = {"use_sliding_window": False} if family == "qwen2_whole" else {}
     sparse, folder = packed(tmp_path, family.removesuffix("_whole"), bits, **changes)

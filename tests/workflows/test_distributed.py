@@ -57,6 +57,7 @@ def test_two_processes_match_one(tuned, tmp_path):
     assert first["error"] == second["error"] == alone["error"] and "--overwrite" in alone["error"]
 
 
+@pytest.mark.slow
 def test_the_command_line_speaks_once(base, notes, out):
     done = launch("-m", "sparsexpert", "prune", base, "--data", notes, "--out", out, "--method=wanda", "--json")
     assert done.returncode == 0 and json.loads(done.stdout)["sparsity"] == 0.5, done.stderr

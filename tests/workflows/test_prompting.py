@@ -76,6 +76,7 @@ def test_the_experts_defaults_are_stored_shown_and_used(tmp_path, out, prompts):
     assert sum("The expert stores" in note for note in result.notes) == 2
     assert all(f"    {text}\n" in (out / "README.md").read_text() for text in (SYSTEM, "Sort: {mark}!"))
     packed, short = sparsexpert.export(out, tmp_path / "packed").out, {"max_new_tokens": 1}
+    prompts[:] = [prompt for prompt in prompts if "1234.5" not in prompt]  # `export` tries the tokenizer out
     sparsexpert.generate(packed, "7 #", **short)
     sparsexpert.chat(out, **short).reply("Sort: 7 #!")
     sparsexpert.generate(out, data=[{"id": 1, "mark": "7 #", "other": "a"}], out=tmp_path / "a.jsonl", **short)

@@ -146,6 +146,7 @@ def test_a_resumed_run_equals_the_unbroken_one_and_redoes_no_finished_work(
     assert before.total() >= needed.total() > 0
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments(tmp_path):
     script = Path(__file__).parents[1] / "kills.py"
     done = subprocess.run([sys.executable, script, tmp_path, "2"], capture_output=True, text=True)

@@ -14,8 +14,8 @@ from sparsexpert.methods.rate_distortion import expected_bits
 from sparsexpert.models.building import working_dtype
 from sparsexpert.models.structure import Network
 from sparsexpert.schemes.scheme import Scheme
+from sparsexpert.schemes.streams import least_bytes, padded_shape
 from sparsexpert.schemes.tile_kinds import MIXED
-from sparsexpert.schemes.tiles import least_bytes, padded_shape
 from sparsexpert.storage.packed_file import header_bytes
 from sparsexpert.storage.run_state import Tensors
 

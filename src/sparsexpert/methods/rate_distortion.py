@@ -18,8 +18,9 @@ from sparsexpert.methods.refit import tracking_target
 from sparsexpert.methods.tile_search import choose_kinds, round_group
 from sparsexpert.schemes.patterns import SPARSE_FROM
 from sparsexpert.schemes.scheme import CompressedWeight
+from sparsexpert.schemes.streams import padded_shape
 from sparsexpert.schemes.tile_kinds import TILE_ROWS
-from sparsexpert.schemes.tiles import TileCodes, padded_shape
+from sparsexpert.schemes.tiles import TileCodes
 
 #: A weight takes about ½·log₂(_GAIN · cost / λ) bits. It was fitted to the solver's results.
 _GAIN = 2.5

@@ -13,8 +13,9 @@ from sparsexpert.schemes.blocks import Blocks
 from sparsexpert.schemes.masks import select
 from sparsexpert.schemes.packed import Packed, in_groups, pack_mixed, pack_plain
 from sparsexpert.schemes.patterns import Pattern
+from sparsexpert.schemes.streams import least_bytes, padded_shape
 from sparsexpert.schemes.tile_kinds import MIXED
-from sparsexpert.schemes.tiles import TileCodes, least_bytes, padded_shape
+from sparsexpert.schemes.tiles import TileCodes
 
 #: An embedding outgrows a block, so it is rounded this many weights at a time.
 _AT_ONCE = 2**20

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from sparsexpert.schemes.streams import least_bytes
-from sparsexpert.schemes.streams import padded_shape as padded_shape
 from sparsexpert.schemes.tile_kinds import (
     GROUP_SIZE,
     PLANE,
