@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 lazy import torch
 lazy import torch.distributed as dist
@@ -14,7 +14,6 @@ lazy from torch import Tensor
 
 from sparsexpert.errors import SparsexpertError
 
-T = TypeVar("T")
 #: The others wait while rank zero scores and saves. A process that dies ends the wait at once.
 _TIMEOUT = timedelta(days=1)
 _in_group = ContextVar("in_group", default=False)
@@ -74,7 +73,7 @@ def broadcast(owner: int, tensor: Tensor) -> None:
         dist.broadcast(tensor, owner)
 
 
-def all_gather_results(work: Callable[[], T]) -> list[T]:
+def all_gather_results[T](work: Callable[[], T]) -> list[T]:
     """Run `work` in every process on its own, and return all results by rank. A user's error is raised in all."""
     if world_size() == 1:
         return [work()]
@@ -91,7 +90,7 @@ def all_gather_results(work: Callable[[], T]) -> list[T]:
     return outcomes
 
 
-def broadcast_result(work: Callable[[], T]) -> T:
+def broadcast_result[T](work: Callable[[], T]) -> T:
     """Run `work` on rank zero alone, and return its result in every process."""
     idle: Any = lambda: None  # noqa: E731
     return all_gather_results(idle if rank() else work)[0]

@@ -26,7 +26,7 @@ def as_user_error(what: str, hint: str) -> Iterator[None]:
     """Turn whatever a library raises over someone's files into one line."""
     try:
         yield
-    except (SparsexpertError, MemoryError):
+    except SparsexpertError, MemoryError:
         raise
     except Exception as error:
         raise SparsexpertError(f"{what} ({first_line(error)[:200].rstrip('.')}); {hint}.") from error

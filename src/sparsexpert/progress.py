@@ -3,9 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Protocol, TypeVar
-
-T = TypeVar("T")
+from typing import Protocol
 
 
 class Display(Protocol):
@@ -41,7 +39,7 @@ def task(label: str, total: int) -> Iterator[Callable[[], None]]:
         yield lambda: None
 
 
-def track(items: Collection[T], label: str) -> Iterator[T]:
+def track[T](items: Collection[T], label: str) -> Iterator[T]:
     """Yield `items`, reporting each as one step of a task."""
     with task(label, len(items)) as advance:
         for item in items:

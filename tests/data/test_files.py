@@ -177,7 +177,7 @@ def test_a_file_whose_name_is_not_utf8_is_read_and_named_safely(tmp_path, ending
     save_workbook(tmp_path / "a.xlsx", rows=[["text", "id"], ["words", 1]])
     try:
         file = (tmp_path / f"a.{ending}").rename(tmp_path / os.fsdecode(b"\xe9t\xe9." + ending.encode()))
-    except (OSError, UnicodeError):
+    except OSError, UnicodeError:
         pytest.skip("this file system takes only UTF-8 names")
     corpus = read(as_sources(file), DataOptions(), None)
     assert corpus.records == [Document("words")] and (corpus.sources[0].name + corpus.notes[0]).isprintable()

@@ -49,7 +49,8 @@ def packed(folder, family="llama", bits=16, **changes):
 
 
 def opened(folder, options=OPTIONS):
-    assert isinstance(source := open_source(folder, None, options), StandaloneSource)
+    source = open_source(folder, None, options)
+    assert isinstance(source, StandaloneSource)
     return open_for_engine(source, options)
 
 
@@ -156,11 +157,12 @@ assert main(["generate", *common, "--prompt=the dose"]) == main(["chat", *common
 with open_server(model, None, ServeSettings(port=0, device="cpu")) as (server, run, url):
     (thread := threading.Thread(target=run)).start()
     body = {"model": "packed", "messages": [{"role": "user", "content": "the dose"}], "max_tokens": 6, "temperature": 0}
-    request = urllib.request.Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"})
+    request = urllib.request.Request(f"{url}/v1/chat/completions", json.dumps(body).encode())
     answer = json.load(urllib.request.urlopen(request))["choices"][0]["message"]["content"]
     server.should_exit = True
     thread.join()
-assert main(["speed", *common, "--alone", "--prompt-tokens=8"]) == main(["generate", *common, "--data", rows, "--out", out]) == 0
+assert main(["speed", *common, "--alone", "--prompt-tokens=8"]) == 0
+assert main(["generate", *common, "--data", rows, "--out", out]) == 0
 print(json.dumps([answer, sorted({"torch", "transformers"} & set(sys.modules))]))
 """
 
@@ -189,7 +191,8 @@ def test_the_commands_import_neither_torch_nor_transformers_and_answer_as_with_t
 def test_after_an_edit_the_folders_own_files_count(folder, tmp_path, name, old, new):
     file = shutil.copytree(folder, tmp_path / "copy") / name
     file.write_text(file.read_text().replace(old, new))
-    assert isinstance(source := open_source(file.parent, None, OPTIONS), ModelSource)
+    source = open_source(file.parent, None, OPTIONS)
+    assert isinstance(source, ModelSource)
     assert open_for_engine(source, OPTIONS).config.epsilon == (0.5 if name == "config.json" else 1e-6)
 
 

@@ -46,7 +46,7 @@ class BlockInputs:
     #: The outputs so far of the current block's groups that write to the residual stream.
     written: dict[Group, Tensor] = field(default_factory=dict)
 
-    def fork(self) -> "BlockInputs":
+    def fork(self) -> BlockInputs:
         """Return a second stream that starts from the same hidden states."""
         return BlockInputs(self.hidden, self.lengths, forked(self.arguments))
 

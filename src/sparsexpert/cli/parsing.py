@@ -41,7 +41,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("command", choices=list(commands), metavar="COMMAND", help="one of the commands below")
         return self.parse_args(arguments[:1] or ["--help"]).command, arguments[1:]
 
-    def _add_settings(self, kind: "type[Settings]") -> None:
+    def _add_settings(self, kind: type[Settings]) -> None:
         from sparsexpert.settings.base import flag
 
         for name, field in kind.model_fields.items():

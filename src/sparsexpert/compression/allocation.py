@@ -87,7 +87,7 @@ class Allocation:
         return self.schemes
 
     @classmethod
-    def of_sparsity(cls, network: Network, options: SparsityOptions, saliency: Tensors | None = None) -> "Allocation":
+    def of_sparsity(cls, network: Network, options: SparsityOptions, saliency: Tensors | None = None) -> Allocation:
         """Allocate by one threshold on `saliency`, or else evenly. Either way the total is exact."""
         sizes, pattern = {m.name: m.weight.numel() for m in chosen_matrices(network, options)}, options.pattern
         if pattern.width:
@@ -103,7 +103,7 @@ class Allocation:
         )
 
     @classmethod
-    def of_bits(cls, network: Network, bits: int, dtype: torch.dtype) -> "Allocation":
+    def of_bits(cls, network: Network, bits: int, dtype: torch.dtype) -> Allocation:
         """Give every matrix `bits` for each weight that is not zero, the embedding and the head too."""
         exact = Scheme(grid="float16" if dtype == torch.float16 else "bfloat16")
         schemes = {16: exact, 8: Scheme(grid="int8"), 4: Scheme(grid=MIXED, bits=4)}

@@ -78,7 +78,7 @@ class SizeAllocation(Allocation):
     @classmethod
     def of_size(
         cls, network: Network, size: int, dtype: torch.dtype, costs: Tensors, unmeasured: Collection[str] = ()
-    ) -> "SizeAllocation":
+    ) -> SizeAllocation:
         """Allocate a file of at most `size` bytes, whose other parameters are in `dtype`."""
         shapes, budget = _shapes(network), min(size, size_limits(network, dtype)[1]) - _fixed_bytes(network, dtype)
         return cls(dict.fromkeys(shapes, Scheme(grid=MIXED)), None, shapes, costs, budget, unmeasured)

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 IGNORE = -100
-T = TypeVar("T")
 
 
 class SoftTargets(NamedTuple):
@@ -18,7 +17,7 @@ class SoftTargets(NamedTuple):
     probabilities: Tensor
 
     @classmethod
-    def joined(cls, parts: Iterable["SoftTargets"], device: torch.device) -> "SoftTargets":
+    def joined(cls, parts: Iterable[SoftTargets], device: torch.device) -> SoftTargets:
         """Return the positions of all the parts."""
         return cls(*(torch.cat(tensors).to(device) for tensors in zip(*parts, strict=True)))
 
@@ -38,7 +37,7 @@ class Example:
         return len(self.ids)
 
     @classmethod
-    def of_text(cls, ids: Tensor) -> "Example":
+    def of_text(cls, ids: Tensor) -> Example:
         """Return a window in which every token after the first is predicted."""
         return cls(ids, torch.arange(len(ids)) > 0)
 
@@ -95,7 +94,7 @@ def count_targets(examples: Iterable[Example]) -> int:
     return sum(int(example.supervised[1:].sum()) for example in examples)
 
 
-def evenly(items: Sequence[T], count: int | None) -> list[T]:
+def evenly[T](items: Sequence[T], count: int | None) -> list[T]:
     """Return `count` evenly spaced items, or all if it is None or there are no more."""
     if count is None or count >= len(items):
         return list(items)

@@ -5,9 +5,7 @@ import json
 import math
 from collections.abc import Callable, Mapping
 from decimal import Decimal
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 COLUMN_HINT = "name the text with --text-column, or a pair with --prompt-column and --completion-column"
 
@@ -64,7 +62,7 @@ def from_json(value: Any) -> Any:
     """Return the list or object that a cell keeps as JSON text, or else the cell as it is."""
     try:
         return json.loads(value) if isinstance(value, str) and value.lstrip()[:1] in ("[", "{") else value
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return value
 
 
@@ -96,7 +94,7 @@ class Cells:
         self.used.update(name for name in filled if self.found[name] == self.found[filled[0]])
         return self[filled[0]] if filled else None
 
-    def take(self, names: tuple[str, ...], read: Callable[[Any], T]) -> T | None:
+    def take[T](self, names: tuple[str, ...], read: Callable[[Any], T]) -> T | None:
         """Return what `read` makes of the first of these cells, not used yet, that gives a result; else None."""
         for name in names:
             if name in self.found and name not in self.used and (result := read(self.found[name])):

@@ -12,7 +12,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 from jinja2 import TemplateError
 
@@ -20,7 +20,6 @@ from sparsexpert.data.prompts import PLAIN_TEMPLATE, PromptFormat
 from sparsexpert.data.records import Chat, Message, ToolCall, split_reasoning
 from sparsexpert.errors import SparsexpertError, first_line
 
-T = TypeVar("T")
 #: Unicode's noncharacters, which no text holds. ESCAPE, inside a special token, marks it as the user's text.
 ESCAPE, _PROBE, _TURN, _REASONING, _CONTENT = (chr(0xFDD0 + number) for number in range(5))
 _TAG_OR_CHARACTER = re.compile(r"<[^<>]*>|.", re.DOTALL)
@@ -29,7 +28,7 @@ _QUESTION = Chat((Message("user", _TURN),))
 _PROBE_TOOL = {"name": "probe_tool", "description": "a", "parameters": {"type": "object", "properties": {}}}
 
 
-def common_prefix(*sequences: Sequence[T]) -> list[T]:
+def common_prefix[T](*sequences: Sequence[T]) -> list[T]:
     """Return the items with which all the sequences begin."""
     return [
         items[0] for items in itertools.takewhile(lambda items: len(set(items)) == 1, zip(*sequences, strict=False))

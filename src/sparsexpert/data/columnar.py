@@ -83,7 +83,7 @@ class HubData:
     revision: str | None = None
 
     @classmethod
-    def parse(cls, text: str) -> "HubData | None":
+    def parse(cls, text: str) -> HubData | None:
         """Return the data set that `text` names, or None if it is not a Hub id."""
         if not (match := _HUB_ID.fullmatch(text)):
             return None

@@ -27,7 +27,7 @@ def _saved_data_set(folder: Path, split: str | None, notes: Notes) -> list[Path]
             folder /= split
         state = json.loads((folder / "state.json").read_bytes())
         return [folder / Path(entry["filename"]).name for entry in state["_data_files"]]
-    except (OSError, ValueError, LookupError, TypeError):
+    except OSError, ValueError, LookupError, TypeError:
         raise SparsexpertError(f"{folder} is not a whole save_to_disk folder; save it again.") from None
 
 

@@ -24,7 +24,7 @@ class Notes:
         if number:
             self._entries[heading][reason] += number
 
-    def update(self, other: "Notes") -> None:
+    def update(self, other: Notes) -> None:
         """Add everything in `other`."""
         for heading, entries in other._entries.items():
             self._entries[heading].update(entries)

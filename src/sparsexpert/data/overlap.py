@@ -55,7 +55,7 @@ class SeenData:
     ngrams: np.ndarray
 
     @classmethod
-    def of(cls, records: Iterable[Record], *earlier: "SeenData") -> "SeenData":
+    def of(cls, records: Iterable[Record], *earlier: SeenData) -> SeenData:
         """Return the hashes of `records`, together with `earlier` ones."""
         keys, ngrams = bytearray(), [np.empty(0, np.uint32), *(seen.ngrams for seen in earlier)]
         for record in records:

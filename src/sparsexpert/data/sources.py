@@ -35,7 +35,7 @@ class Source:
     #: What its folders hold beside `files`.
     skipped: Notes = field(default_factory=Notes, compare=False, repr=False)
 
-    def repeatable(self) -> "Source":
+    def repeatable(self) -> Source:
         """Return a source whose rows can be read more than once."""
         return replace(self, content=list(self.content)) if isinstance(self.content, Iterator) else self
 

@@ -38,7 +38,7 @@ class Task:
             return self.options(record).index(texts(record)[-1])
         return list(map(_folded, self.labels)).index(_folded(answer_of(record)))
 
-    def as_asked(self, settings: TaskOptions) -> "Task":
+    def as_asked(self, settings: TaskOptions) -> Task:
         """Return the task with the user's row limit and scoring options applied."""
         return replace(
             self,

@@ -51,7 +51,7 @@ def workbook(file: Path, sheet: str | None, columns: Collection[str], notes: Not
     with file.open("rb") as stream:
         try:
             yield from _sheet_rows(file, WORKBOOKS[file.suffix.lower()](stream), sheet, columns, notes)
-        except (SparsexpertError, MemoryError):
+        except SparsexpertError, MemoryError:
             raise
         except Exception as error:
             raise SparsexpertError(

@@ -53,11 +53,11 @@ class Losses(NamedTuple):
         """Return a model's row of a table."""
         return Score(model, sparsity, self.perplexity, general, self.interval())
 
-    def agreement(self, reference: "Losses") -> float:
+    def agreement(self, reference: Losses) -> float:
         """Return the fraction of the scored positions at which both models find the same token likeliest."""
         return float(np.mean(np.equal(self.likeliest, reference.likeliest)))
 
-    def gap(self, reference: "Losses") -> Estimate | None:
+    def gap(self, reference: Losses) -> Estimate | None:
         """Return the perplexity gap to `reference`, as a fraction, with both resampled on the same windows."""
         return estimate(self._resampled() / reference._resampled() - 1) if len(self.sums) >= _LEAST_WINDOWS else None
 

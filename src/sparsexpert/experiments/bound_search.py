@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
 
 from sparsexpert import progress
 from sparsexpert.compression.sizing import Compress
@@ -20,7 +19,6 @@ from sparsexpert.storage.run_state import RunState
 from sparsexpert.training.executor import RecipeData, discard_work, run_recipe
 from sparsexpert.training.recipes import Step, compress_steps, recipe_steps
 
-S = TypeVar("S", bound=PruneSettings)
 HIGHEST = 95
 #: The rise in log perplexity grows by about this factor of e for each point of sparsity.
 _TYPICAL_SLOPE = 0.09
@@ -52,7 +50,7 @@ def search(gap_at: Callable[[float], float], bound: float, mildest: str = "1% sp
     return [Trial(percent / 100, gap) for percent, gap in gaps.items()]
 
 
-def search_sparsity(
+def search_sparsity[S: PruneSettings](
     run: Run, settings: S, data: RecipeData, scores: Scoreboard, state: RunState
 ) -> tuple[S, list[Trial]]:
     """Return the settings at the highest sparsity whose validation perplexity is within --max-loss, and the trials.

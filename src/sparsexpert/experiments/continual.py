@@ -36,7 +36,7 @@ class Variant:
     seen: tuple[str, ...]
 
     @classmethod
-    def after(cls, method: str, mode: str, sparsity: Pattern, order: tuple[str, ...]) -> "Variant":
+    def after(cls, method: str, mode: str, sparsity: Pattern, order: tuple[str, ...]) -> Variant:
         """Return the variant that results from pruning for the data sets in `order`."""
         if mode == "accumulated":
             return cls(method, mode, sparsity, tuple(sorted(order)))

@@ -23,7 +23,7 @@ class Cost:
     #: On a CUDA device its allocated memory; elsewhere the resident memory of the process.
     peak_bytes: int = 0
 
-    def __add__(self, other: "Cost") -> "Cost":
+    def __add__(self, other: Cost) -> Cost:
         return Cost(self.seconds + other.seconds, max(self.peak_bytes, other.peak_bytes))
 
 

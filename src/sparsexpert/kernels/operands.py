@@ -25,7 +25,7 @@ class Layout(NamedTuple):
     outliers: Tensor
 
     @classmethod
-    def of(cls, packed: Packed, kinds: int = 0, values: int = 0) -> "Layout":
+    def of(cls, packed: Packed, kinds: int = 0, values: int = 0) -> Layout:
         """Return the layout of a matrix whose kinds and values lie at these addresses."""
         return cls(*map(torch.from_numpy, layout_arrays(packed, kinds, values)))
 

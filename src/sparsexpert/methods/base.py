@@ -2,14 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
 from sparsexpert.schemes.patterns import Pattern
 from sparsexpert.schemes.scheme import Scheme
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -22,7 +20,7 @@ class InputStatistics:
     notes: set[str] = field(default_factory=set)
     _derived: dict[Callable[..., Any], Any] = field(default_factory=dict)
 
-    def once(self, derive: Callable[["InputStatistics"], T]) -> T:
+    def once[T](self, derive: Callable[[InputStatistics], T]) -> T:
         """Compute a factorisation once for all the matrices of the group."""
         if derive not in self._derived:
             self._derived[derive] = derive(self)

@@ -50,7 +50,7 @@ def dequantising(tensors: Mapping[str, Stored], dtype: torch.dtype, model: str) 
                 or scales.shape != (rows, columns / group)
             ):
                 raise ValueError
-        except (LookupError, ValueError, TypeError, ZeroDivisionError):
+        except LookupError, ValueError, TypeError, ZeroDivisionError:
             raise SparsexpertError(
                 f"The parts of {module}weight in {model} do not fit; fetch or copy it again."
             ) from None

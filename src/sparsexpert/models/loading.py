@@ -157,7 +157,7 @@ class ModelSource(ModelFolder):
         """Return the licence fields of the model's card, as far as it has readable ones."""
         try:
             fields = metadata_load(self.folder / "README.md") if self.folder else None
-        except (OSError, ValueError, YAMLError):
+        except OSError, ValueError, YAMLError:
             fields = None
         return {name: str(value) for name, value in (fields or {}).items() if str(name).startswith("license")}
 

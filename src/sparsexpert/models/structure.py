@@ -173,7 +173,7 @@ class Block:
         """The fraction of the routed experts that a token goes to."""
         return self.spec.active_experts / len(self.mixture.experts) if self.mixture else 1
 
-    def copy(self) -> "Block":
+    def copy(self) -> Block:
         """Return a block with weights of its own."""
         module = copy.deepcopy(self.module, {id(self.config): self.config})
         return Block(self.name, module, self.spec, self.config)

@@ -21,7 +21,7 @@ class Zeros:
     sizes: dict[str, int]
 
     @classmethod
-    def of(cls, network: Network) -> "Zeros":
+    def of(cls, network: Network) -> Zeros:
         """Count the zeros in a network's blocks."""
         counts = {matrix.name: _count(matrix) for matrix in network.each_matrix()}
         return cls(counts, {matrix.name: matrix.weight.numel() for matrix in network.matrices})

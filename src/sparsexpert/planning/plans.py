@@ -32,7 +32,7 @@ class Verb(Protocol[R]):
     def __call__(self, *args: Any, **options: Any) -> R: ...
 
 
-def takes_dry_run(verb: Callable[..., R | Plan]) -> Verb[R]:
+def takes_dry_run[R](verb: Callable[..., R | Plan]) -> Verb[R]:
     """Tell type checkers which of its two results a verb returns."""
     return cast(Verb[R], verb)
 

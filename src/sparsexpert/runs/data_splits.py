@@ -103,7 +103,7 @@ class DataSplits:
         teacher = self.distillation, self.shortfall, self.encoder.stops() if self.shortfall else ()
         return RecipeData(self.training, self.calibration, new_tokens, None, *teacher, self.validation)
 
-    def with_distillation(self, tokens: int) -> "DataSplits":
+    def with_distillation(self, tokens: int) -> DataSplits:
         """Take up to `tokens` tokens of evenly spaced examples for a teacher."""
         if not tokens:
             return self
@@ -120,7 +120,7 @@ class DataSplits:
             drawn += resample(pool, total * weight / weights) if weight else spread(pool, round(total))
         return drawn
 
-    def drawn(self, train_tokens: int | None, calib_tokens: int, shuffle: int | None = None) -> "DataSplits":
+    def drawn(self, train_tokens: int | None, calib_tokens: int, shuffle: int | None = None) -> DataSplits:
         """Take evenly spaced examples from the pools, or with `shuffle` a random choice of them."""
         return replace(self, training=self._draw(train_tokens, shuffle), calibration=self._draw(calib_tokens, shuffle))
 

@@ -55,12 +55,12 @@ def _behaviour(tokenizer: Any) -> list[Any]:
     for chat in _CHATS:
         try:
             found.append(Encoder(tokenizer, 2**20, PromptFormat(chat=True)).generation_prompt(chat))
-        except (SparsexpertError, ValueError, LookupError):
+        except SparsexpertError, ValueError, LookupError:
             found.append(None)
     return found
 
 
-def write_runtime_file(folder: Path, network: "Network") -> None:
+def write_runtime_file(folder: Path, network: Network) -> None:
     """Write the file, if the `Decoder` runs the folder's model and its tokenizer works alike without transformers."""
     decoder, file = decoder_config(network.model), folder / TOKENIZER_FILE
     if not (decoder and file.is_file() and len(network.matrices) == len(MATRICES) * len(decoder.blocks)):

@@ -40,7 +40,7 @@ class StandaloneSource(ModelFolder):
         """Return the packed file."""
         return [self.folder / FILE]
 
-    def decoder(self, wide: bool) -> "Decoder":
+    def decoder(self, wide: bool) -> Decoder:
         """Read the weights. A `wide` cache is float32."""
         tensors, header = read_bytes(self.folder)
         with refusing_damage(self.folder):

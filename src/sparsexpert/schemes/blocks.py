@@ -59,7 +59,7 @@ class Blocks:
     values: Tensor
 
     @classmethod
-    def of(cls, kind: str, levels: Tensor, floats: Tensor, scales: Tensor, mins: Tensor) -> "Blocks":
+    def of(cls, kind: str, levels: Tensor, floats: Tensor, scales: Tensor, mins: Tensor) -> Blocks:
         """Lay out (rows, columns) int8 levels, each block's (blocks, 2) d and dmin, and its groups' integers."""
         own, halves = BLOCK_TYPES[kind], floats.cpu().contiguous().view(torch.uint8).numpy()
         indices = np.zeros(256, np.uint8)
@@ -107,7 +107,7 @@ class Blocks:
         ones = torch.zeros(self.rows, dtype=torch.uint8)
         return Axis(ones, ones, 0), None
 
-    def rescaled(self, rows: Axis, columns: None) -> "Blocks":
+    def rescaled(self, rows: Axis, columns: None) -> Blocks:
         """Return the matrix with factors on its rows, as nearly as its 16-bit floats can hold them."""
         floats = self._floats(values := self.values.clone())
         floats.copy_(floats.float() * rows.scales[:, None, None])

@@ -102,7 +102,7 @@ class Packed(Streams):
         )
         return rows, columns
 
-    def rescaled(self, rows: Axis, columns: Axis) -> "Packed":
+    def rescaled(self, rows: Axis, columns: Axis) -> Packed:
         """Return a mixed matrix with other scales. Its size is the same."""
         streams = self.streams | {"rows": _axis_bytes(rows), "columns": _axis_bytes(columns)}
         return replace(self, values=torch.from_numpy(np.concatenate(list(streams.values()))))

@@ -68,7 +68,7 @@ class Scheme:
         stored = (size - zeros) * bits + size * bool(zeros) + size * scale_bits
         return least_bytes(rows, columns, self.grid == MIXED) + math.ceil(stored / 8)
 
-    def project(self, weight: Tensor) -> "CompressedWeight":
+    def project(self, weight: Tensor) -> CompressedWeight:
         """Return the nearest (out, in) matrix of this scheme: the largest weights are kept, and each is rounded.
 
         Mixed tiles are a search and not a rounding; see `methods.rate_distortion`.
@@ -86,7 +86,7 @@ class Scheme:
             codes.append(nearest.mul_(kept).to(torch.int8))
         return CompressedWeight(self, torch.cat(codes), mask, torch.cat(scales))
 
-    def _lossless(self, weight: Tensor, mask: Tensor) -> "CompressedWeight":
+    def _lossless(self, weight: Tensor, mask: Tensor) -> CompressedWeight:
         for dtype in dict.fromkeys((getattr(torch, str(self.grid)), torch.bfloat16, torch.float16)):
             if dtype == weight.dtype or torch.equal(weight.to(dtype).to(weight.dtype), weight):
                 return CompressedWeight(self, weight.to(dtype), mask)

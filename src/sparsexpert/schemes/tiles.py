@@ -55,7 +55,7 @@ class Axis(NamedTuple):
         """Each row's scale, in the matrix's own order."""
         return 2 ** ((self.exponents.float() - self.offset) / self.per_octave)
 
-    def refined(self, margin: float) -> "Axis":
+    def refined(self, margin: float) -> Axis:
         """Return the same scales on the finest grid on which each can still move by `margin` octaves."""
         low, high = map(int, self.exponents.aminmax())
         factor = int(max(1, min(255 / (high - low + 2 * margin * self.per_octave), _FINEST / self.per_octave)))

@@ -35,7 +35,7 @@ async def _read(request: Request, most: int) -> bytes:
                 if len(content) + len(part) > most:
                     raise too_large
                 content += part
-    except (TimeoutError, ClientDisconnect):
+    except TimeoutError, ClientDisconnect:
         raise ApiError(408, f"The body did not arrive within {_BODY_SECONDS} seconds.") from None
     return bytes(content)
 

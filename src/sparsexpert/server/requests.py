@@ -1,6 +1,6 @@
 """The bodies of requests and the errors, as OpenAI's published specification has them."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
@@ -115,7 +115,7 @@ class ChatBody(Body):
     top_logprobs: int = Field(0, ge=0, le=20)
 
     @model_validator(mode="after")
-    def _is_consistent(self) -> "ChatBody":
+    def _is_consistent(self) -> ChatBody:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
@@ -132,10 +132,7 @@ class ChatBody(Body):
         return Chat(tuple(Message(*turn) for turn in turns))
 
 
-B = TypeVar("B", bound=Body)
-
-
-def parse_body(kind: type[B], content: bytes) -> B:
+def parse_body[B: Body](kind: type[B], content: bytes) -> B:
     """Return a request's body, or raise its first fault."""
     try:
         return kind.model_validate(from_json(content, allow_inf_nan=False))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -59,7 +59,6 @@ Positive = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0, allow_inf_
 MethodName = Annotated[str, OneOf(lambda name: _registered(METHODS, name), METHODS)]
 FormatName = Annotated[str, OneOf(lambda name: _registered(FORMATS, name), FORMATS)]
 RecipeName = Literal["refit", "efficientxpert", "lora-then-prune", "dense"]
-T = TypeVar("T")
 #: A repeatable option.
 Many = Annotated[tuple[T, ...], BeforeValidator(_as_list)]
 HALF = Pattern(0.5)
@@ -100,10 +99,7 @@ class Settings(BaseModel):
         return value
 
 
-S = TypeVar("S", bound=Settings)
-
-
-def narrowed(kind: type[S], settings: Settings, **changes: Any) -> S:
+def narrowed[S: Settings](kind: type[S], settings: Settings, **changes: Any) -> S:
     """Return the options that `settings` has in common with `kind`."""
     return kind(**{name: value for name, value in settings if name in kind.model_fields} | changes)
 
@@ -124,7 +120,7 @@ def read_config(path: str | Path | None) -> dict[str, Any]:
     return {name.replace("-", "_"): value for name, value in table.items()}
 
 
-def validate(kind: type[S], options: dict[str, Any], config: str | Path | None = None) -> S:
+def validate[S: Settings](kind: type[S], options: dict[str, Any], config: str | Path | None = None) -> S:
     """Check options, which override those in the TOML file `config`, and turn the first fault into one line."""
     try:
         return kind(**read_config(config) | options)

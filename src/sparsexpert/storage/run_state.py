@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from safetensors import safe_open
@@ -23,7 +23,6 @@ from sparsexpert.errors import as_user_error
 from sparsexpert.storage.atomic import atomic_file
 from sparsexpert.storage.tensor_files import tensor_file
 
-T = TypeVar("T")
 type Tensors = dict[str, Tensor]
 #: Work that goes in small steps is saved this often.
 SECONDS_BETWEEN_SAVES = 60.0
@@ -44,10 +43,10 @@ class RunState:
     #: Results of `once` from an earlier run that has ended.
     known: Mapping[str, Any] = field(default_factory=dict)
     _shared: bool = True
-    _parent: "RunState | None" = None
+    _parent: RunState | None = None
 
     @classmethod
-    def temporary(cls, parent: Path | None = None) -> "RunState":
+    def temporary(cls, parent: Path | None = None) -> RunState:
         """Return a state that is deleted when nothing refers to it."""
         if parent:
             parent.mkdir(parents=True, exist_ok=True)
@@ -55,15 +54,15 @@ class RunState:
         weakref.finalize(state, shutil.rmtree, state.folder, ignore_errors=True)
         return state
 
-    def within(self, name: str) -> "RunState":
+    def within(self, name: str) -> RunState:
         """Return a nested state, in a subfolder."""
         return replace(self, folder=self.folder / name, known={}, _parent=self)
 
-    def local(self, durable: bool) -> "RunState":
+    def local(self, durable: bool) -> RunState:
         """Return a nested state that only this process writes and reads."""
         return RunState(self.folder / f"process-{distributed.rank()}", durable and self.durable, {}, False, self)
 
-    def _do(self, work: Callable[[], T]) -> T:
+    def _do[T](self, work: Callable[[], T]) -> T:
         return distributed.broadcast_result(work) if self._shared else work()
 
     def _file(self, name: str) -> Path:
