@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -59,6 +59,7 @@ Positive = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0, allow_inf_
 MethodName = Annotated[str, OneOf(lambda name: _registered(METHODS, name), METHODS)]
 FormatName = Annotated[str, OneOf(lambda name: _registered(FORMATS, name), FORMATS)]
 RecipeName = Literal["refit", "efficientxpert", "lora-then-prune", "dense"]
+T = TypeVar("T")
 #: A repeatable option.
 Many = Annotated[tuple[T, ...], BeforeValidator(_as_list)]
 HALF = Pattern(0.5)
