@@ -109,7 +109,7 @@ class StandaloneTokenizer:
         self.chat_template, self.all_special_ids = config.chat_template, config.special_ids
         self.added_tokens_decoder = self._backend.get_added_tokens_decoder()
         self.eos_token = config.special_tokens.get("eos_token")
-        self.eos_token_id = self.eos_token and self._backend.token_to_id(self.eos_token)
+        self.eos_token_id: Any = self.eos_token and self._backend.token_to_id(self.eos_token)
 
     def __call__(
         self, text: str, add_special_tokens: bool = True, split_special_tokens: bool = False, **_: Any
