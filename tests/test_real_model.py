@@ -41,6 +41,7 @@ def python(script, *arguments):
     )
 
 
+@pytest.mark.slow
 def test_refit_keeps_its_quality_and_the_dry_run_foretells_its_peak(out, tmp_path):
     """One test, since both need the same run, in a process of its own."""
     fetched = python(FETCH, MODEL)

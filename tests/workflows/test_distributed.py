@@ -30,6 +30,7 @@ def weights(folder):
     return torch.cat([tensor.flatten() for tensor in load_file(folder / "model.safetensors").values()])
 
 
+@pytest.mark.slow
 def test_two_processes_match_one(tuned, tmp_path):
     """One test, since starting the processes takes longer than their work."""
     mixture = tiny.save(tmp_path / "mixture", "qwen3_moe")
