@@ -25,9 +25,9 @@ class Layout(NamedTuple):
     outliers: Tensor
 
     @classmethod
-    def of(cls, packed: Packed, kinds: int = 0, values: int = 0) -> Layout:
-        """Return the layout of a matrix whose kinds and values lie at these addresses."""
-        return cls(*map(torch.from_numpy, layout_arrays(packed, kinds, values)))
+    def of(cls, packed: Packed) -> Layout:
+        """Return the layout of a matrix with offsets into its kinds and its values."""
+        return cls(*map(torch.from_numpy, layout_arrays(packed, 0, 0)))
 
 
 class BaseOperand(ABC):

@@ -10,6 +10,12 @@ from sparsexpert.errors import as_user_error
 from sparsexpert.models.locating import fetch
 
 
+def token_ids(*settings: Any) -> list[int]:
+    """Return the distinct ids, in order, of settings that are each an id, a list of ids or None."""
+    listed = (token for setting in settings for token in (setting if isinstance(setting, list) else [setting]))
+    return [token for token in dict.fromkeys(listed) if token is not None]
+
+
 class ModelFolder:
     """The files of a model. One that is in memory has no `folder`."""
 

@@ -16,7 +16,7 @@ from sparsexpert.errors import SparsexpertError, as_user_error
 from sparsexpert.models.building import architecture, auto_class, meta_model, positions
 from sparsexpert.models.checkpoint import INDEX, SINGLE, Stored, in_files, in_memory, match, shard_files, short_name
 from sparsexpert.models.dequantising import reader_for
-from sparsexpert.models.folders import ModelFolder
+from sparsexpert.models.folders import ModelFolder, token_ids
 from sparsexpert.models.integer_groups import is_integer_groups
 from sparsexpert.models.locating import locate, on_hub, quiet_transformers
 from sparsexpert.models.merging import CONFIG as ADAPTER_CONFIG
@@ -31,12 +31,6 @@ from sparsexpert.storage.tensor_files import as_bytes
 
 GGUF_FILE = "model.gguf"
 _OWN_FILES = {"packed": PACKED_FILE, "gguf": GGUF_FILE}
-
-
-def token_ids(*settings: Any) -> list[int]:
-    """Return the distinct ids, in order, of settings that are each an id, a list of ids or None."""
-    listed = (token for setting in settings for token in (setting if isinstance(setting, list) else [setting]))
-    return [token for token in dict.fromkeys(listed) if token is not None]
 
 
 def weights_digest(tensors: Iterable[torch.Tensor]) -> str:

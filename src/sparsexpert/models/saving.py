@@ -17,7 +17,8 @@ from sparsexpert.compat import to_checkpoint
 from sparsexpert.errors import NotFiniteError, as_user_error
 from sparsexpert.models.building import saved_buffers, working_dtype
 from sparsexpert.models.checkpoint import INDEX, SINGLE, Stored
-from sparsexpert.models.loading import ModelSource, token_ids
+from sparsexpert.models.folders import token_ids
+from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.locating import OTHER_FILES, TOKENIZER_FILES
 from sparsexpert.models.structure import Network
 from sparsexpert.models.width import CHANNEL_KEYS

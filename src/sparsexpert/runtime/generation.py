@@ -13,7 +13,7 @@ from sparsexpert import progress
 from sparsexpert.data.batches import Example
 from sparsexpert.hardware.devices import pass_tokens
 from sparsexpert.models.building import output_head
-from sparsexpert.models.loading import token_ids
+from sparsexpert.models.folders import token_ids
 from sparsexpert.models.locating import quiet_transformers
 from sparsexpert.models.structure import Network
 from sparsexpert.runtime.batching import next_logits

@@ -9,6 +9,7 @@ from sparsexpert.data.prompts import PromptFormat
 from sparsexpert.data.records import Chat, Message, texts
 from sparsexpert.data.tokens import Encoder
 from sparsexpert.errors import SparsexpertError
+from sparsexpert.models.folders import token_ids
 from sparsexpert.results import Generation
 from sparsexpert.runtime.engine import Engine, Request
 from sparsexpert.runtime.sampling import Sampling
@@ -24,7 +25,7 @@ _BATCH_SIZE, _CACHED_TOKENS = 64, 2**15
 
 def stop_tokens(source: Source, encoder: Encoder) -> list[int]:
     """Return the tokens that end an answer: the model's own, and those of the prompt format."""
-    return list(dict.fromkeys([source.tokenizer.eos_token_id, *source.stop_ids, *sorted(encoder.stops())]))
+    return token_ids(source.tokenizer.eos_token_id, source.stop_ids, sorted(encoder.stops()))
 
 
 class Generator:
