@@ -146,3 +146,28 @@ def cpu_features() -> set[str]:
 
     _, name, features = cpu_target.target_context.codegen().magic_tuple()
     return {*features.split(","), *["+dotprod"] * name.startswith("apple-m")}  # macOS may list none
+
+
+def cache_on_disk(compiled: Any, function: Callable[..., Any]) -> None:
+    """Give a Numba dispatcher or C function what `cache=True` would, except that a hit loads none of the compiler.
+
+    Numba's own cache first imports everything that it can compile, and SciPy, which takes half a second.
+    """
+    from numba.core.caching import FunctionCache  # slow to import
+    from numba.core.runtime import rtsys
+
+    class QuickCache(FunctionCache):
+        def load_overload(self, signature: Any, context: Any) -> Any:
+            rtsys.initialize(context)
+            with self._guard_against_spurious_io_errors():
+                return self._load_overload(signature, context)
+
+    compiled._cache = QuickCache(function)
+
+
+def uncompiled_c_function(function: Callable[..., Any], signature: str, options: dict[str, Any]) -> Any:
+    """Return what `numba.cfunc` does, before its `compile`."""
+    from numba.core.ccallback import CFunc  # slow to import
+    from numba.core.sigutils import normalize_signature
+
+    return CFunc(function, normalize_signature(signature), locals={}, options=options)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numba
 
+from sparsexpert.compat import cache_on_disk, uncompiled_c_function
 from sparsexpert.kernels.threads import load_openmp, set_torch_threads, thread_count
 
 #: Sums may be reordered, but infinities and NaNs keep their meaning.
@@ -36,7 +37,8 @@ def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
 
     def decorate(function: Callable[..., Any]) -> Any:
         function.__qualname__ += f"_{_SOURCE_HASH:08x}"
-        return numba.njit(cache=True, **options)(function)
+        cache_on_disk(dispatcher := numba.njit(**options)(function), function)
+        return dispatcher
 
     return decorate
 
@@ -49,7 +51,9 @@ def c_function(function: Callable[..., None], variant: str = "", **options: Any)
     """
     function.__qualname__ += f"{variant}_{_SOURCE_HASH:08x}"
     signature = f"void({', '.join(['int64'] * function.__code__.co_argcount)})"
-    return numba.cfunc(signature, cache=True, **options)(function)
+    cache_on_disk(compiled := uncompiled_c_function(function, signature, options), function)
+    compiled.compile()
+    return compiled
 
 
 @contextmanager

@@ -23,7 +23,7 @@ def layout_arrays(packed: Streams, kinds: int, values: int) -> tuple[np.ndarray,
     height, width = padded_shape(packed.rows, packed.columns)
     axes = _sorted_axis(packed, "rows", height), _sorted_axis(packed, "columns", width)
     positions = packed.streams["positions"].view("<u4").astype(np.int64)
-    sizes = packed.tile_sizes().reshape(3, -1, packed.groups).sum(2)
+    sizes = packed.band_sizes
     (planes, scales, bits), numbers = np.pad(sizes.cumsum(1), [(0, 0), (1, 0)]), np.arange(sizes.shape[1] + 1)
     codes = values + planes[-1]
     bands = (

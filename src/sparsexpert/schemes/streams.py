@@ -110,9 +110,14 @@ class Streams:
         return np.stack([PLANE * planes, SCALE_BYTES[self.kinds], STREAMED_BITS[self.kinds] * stored])
 
     @cached_property
+    def band_sizes(self) -> np.ndarray:
+        """(3, bands): the sums of `tile_sizes`."""
+        return self.tile_sizes().reshape(3, -1, self.groups).sum(2)
+
+    @cached_property
     def streams(self) -> dict[str, np.ndarray]:
         """The parts of `values`, by name. No offset is stored, so none can be wrong."""
-        planes, scales, bits = self.tile_sizes().sum(1).tolist()
+        planes, scales, bits = self.band_sizes.sum(1).tolist()
         sizes = {"planes": planes, "codes": (bits + 7) // 8, "scales": scales}
         sizes |= {"positions": 4 * self.outliers, "outliers": 2 * self.outliers}
         sizes |= {name: (AXIS_HEADER + 2 * getattr(self, name)) * (self.kind == MIXED) for name in ("rows", "columns")}
