@@ -112,4 +112,4 @@ def test_the_triton_search_equals_the_one_in_torch(monkeypatch, sparsity):
     fast, plain = found
     same = (fast[0] == plain[0]).all(1)
     assert same.float().mean() > 0.95 and fast[1].any()
-    torch.testing.assert_close(fast[3][same], plain[3][same], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(fast[2][same], plain[2][same], atol=1e-4, rtol=1e-4)

@@ -199,7 +199,8 @@ def test_domain_stores_have_kernels_on_mps_and_cuda(base, notes, out, tmp_path):
     check(lambda: sparsexpert.domains.build(store, out, device="cpu"))
 
 
-def test_compressing_has_kernels_on_mps_and_cuda(notes, out, tmp_path):
+def test_compressing_has_kernels_on_mps_and_cuda(notes, out, tmp_path, monkeypatch):
+    monkeypatch.setattr("sparsexpert.methods.spectrum.WHOLE_UP_TO", 0)
     base = tiny.save(tmp_path / "base", num_hidden_layers=1)
     check(lambda: sparsexpert.compress(base, notes, out, size="20kB", **QUICK))
 

@@ -40,15 +40,13 @@ def test_the_bytes_mean_what_was_laid_out(name):
 def test_columns_are_rounded_as_a_plain_loop_does():
     targets, steps, mins = torch.randn(6, 64), torch.rand(6, 64) / 4 + 0.1, torch.rand(6, 64)
     feedback, steps[0, 3] = torch.randn(2, 64, 64).triu(1) / 20, 0
-    rounded, errors, levels = round_columns(torch.round, targets, None, feedback, steps, mins)
+    rounded, levels = round_columns(torch.round, targets, None, feedback, steps, mins)
     for row in range(6):
         moved = targets[row].double()
         for column in range(64):
             step, shifted = float(steps[row, column]), float(moved[column] + mins[row, column])
             level = round(shifted / step) if step else 0
-            assert levels[row, column] == level and errors[row, column] == pytest.approx(
-                shifted - level * step, abs=1e-5
-            )
+            assert levels[row, column] == level
             moved -= feedback[row // 3, column] * (shifted - level * step)
     torch.testing.assert_close(rounded, levels * steps - mins)
 

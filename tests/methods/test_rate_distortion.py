@@ -39,33 +39,51 @@ def price_for(weight, hessian, fisher):
     return float(sample_costs(weight, hessian, fisher).log().mean().exp()) / 12
 
 
+def sorted_and_scaled(curvature, side):
+    scales, order = side.axis.scales.double(), side.axis.order
+    return (curvature * scales * scales[:, None])[order][:, order]
+
+
 def test_costs_and_feedback_are_those_of_the_inverse_hessians_cholesky_factor():
     weight, hessian, fisher = problem()
     columns = sides(weight, hessian, fisher)[1]
-    scales, order = columns.axis.scales.double(), columns.axis.order
-    scaled = (damped(hessian, fisher)[0] * scales * scales[:, None])[order][:, order]
-    upper = torch.linalg.cholesky(scaled.inverse(), upper=True)
+    upper = torch.linalg.cholesky(sorted_and_scaled(damped(hessian, fisher)[0], columns).inverse(), upper=True)
     torch.testing.assert_close(columns.costs.double(), upper.diagonal() ** -2, rtol=1e-3, atol=0)
-    torch.testing.assert_close(
-        columns.feedback.double(), (upper / upper.diagonal()[:, None]).triu(1), rtol=1e-2, atol=1e-3
+    shares = (upper / upper.diagonal()[:, None]).triu(1)
+    corners = torch.stack([shares[first : first + 64, first : first + 64] for first in (0, 64, 128)])
+    torch.testing.assert_close(columns.within.double(), corners, rtol=1e-2, atol=1e-3)
+
+
+def block_ldl(matrix, block):
+    """Return the U of U·D·Uᵀ, where D is block diagonal, and U upper triangular with identities on its diagonal."""
+    upper = torch.linalg.cholesky(matrix.flip(0, 1)).flip(0, 1)
+    return (
+        upper
+        @ torch.block_diag(*(upper[at : at + block, at : at + block] for at in range(0, len(upper), block))).inverse()
     )
 
 
-def test_the_wavefront_gives_each_block_the_feedback_of_all_earlier_ones(monkeypatch):
-    """Only then does the loss separate: (1 + feedback)ᵀ on both sides turns the errors at rounding into the total."""
-    weight, hessian, fisher = problem()
-    (rows, columns), seen, real = sides(weight, hessian, fisher), [], rate_distortion.round_group
-    monkeypatch.setattr(rate_distortion, "round_group", lambda *given: seen.append(real(*given)) or seen[-1])
+@pytest.mark.parametrize("shape", [(96, 192), (160, 128), (64, 320)])
+def test_the_wavefront_gives_each_block_the_feedback_of_all_earlier_ones(monkeypatch, shape):
+    """Only then does the loss separate: the LDL factors on both sides turn the total error into those at rounding."""
+    weight, hessian, fisher = problem(*shape)
+    (rows, columns), seen, height = sides(weight, hessian, fisher), [], feedback.BLOCK_ROWS
+
+    def watched(targets, *others):
+        found = round_group(targets, *others)
+        seen.append(targets - found[2])
+        return found
+
+    monkeypatch.setattr(rate_distortion, "round_group", watched)
     tiles = round_to_tiles(weight, rows, columns, price_for(weight, hessian, fisher))
-    errors, height = torch.zeros(weight.shape, dtype=torch.float64), feedback.BLOCK_ROWS
-    for front, (*_, error) in enumerate(seen):
-        for block, part in enumerate(error.split(height), max(0, front - 2)):
-            errors[height * block : height * (block + 1), 64 * (front - block) : 64 * (front - block + 1)] = part
-    left, right = (torch.eye(len(side.costs)) + side.feedback.double() for side in (rows, columns))
+    errors = torch.zeros(len(weight) // height, height, shape[1] // 64, 64, dtype=torch.float64)
+    for front, error in enumerate(seen):
+        for group, part in enumerate(error.split(height), max(0, front + 1 - len(errors))):
+            errors[front - group, :, group] = part
+    right, left = map(block_ldl, map(sorted_and_scaled, damped(hessian, fisher), (columns, rows)), (64, height))
     total = (weight - tiles.dequantize()) / rows.axis.scales[:, None] / columns.axis.scales
-    torch.testing.assert_close(
-        total[rows.axis.order][:, columns.axis.order].double(), left.T @ errors @ right, atol=0.05, rtol=0
-    )
+    total = total[rows.axis.order][:, columns.axis.order].double()
+    torch.testing.assert_close(left.T @ total @ right, errors.view(shape), atol=1e-3, rtol=0)
 
 
 def test_feedback_on_each_side_lowers_the_objective():
@@ -114,7 +132,7 @@ def test_the_trellis_finds_the_best_path_and_beats_the_best_scalar_quantiser(num
     """`lloyd_max` is that quantiser's signal-to-noise ratio on a Gaussian, in decibels."""
     x, kind, scale = torch.randn(256, 64), TILE_KINDS[number], float(TILE_SCALES[5])
     chosen = torch.full((256,), number), torch.full((256,), 5)
-    codes, _, rounded, _ = round_group(x, torch.ones_like(x), None, *chosen, torch.zeros(1, 64, 64))
+    codes, _, rounded = round_group(x, torch.ones_like(x), None, *chosen, torch.zeros(1, 64, 64))
     levels = (torch.tensor(kind.levels).double() - kind.zero) * kind.unit * scale
     torch.testing.assert_close(rounded, levels[level_indices(codes).long()].float())
     totals = {(0, 0): torch.zeros(256)}
@@ -138,4 +156,4 @@ def test_the_cpu_search_equals_the_one_in_torch(monkeypatch, sparsity):
     plain = round_group(*given)
     same = (fast[0] == plain[0]).all(1)
     assert same.float().mean() > 0.95 and fast[1].any()
-    torch.testing.assert_close(fast[3][same], plain[3][same], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(fast[2][same], plain[2][same], atol=1e-4, rtol=1e-4)

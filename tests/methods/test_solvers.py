@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparsexpert.methods import refit
+from sparsexpert.methods import refit, spectrum
 from sparsexpert.methods.base import InputStatistics
 from sparsexpert.methods.conditioning import DEAD_NOTE, SINGULAR_NOTE
 from sparsexpert.methods.saliency import allocate_sparsity, sample_saliency
@@ -56,7 +56,7 @@ def test_sparsegpt_equals_the_float64_recursion(sparsity):
 @pytest.mark.parametrize("coupled", [True, False])
 @pytest.mark.parametrize("products", [torch.float32, torch.bfloat16])
 def test_refit_reaches_the_float64_optimum_for_its_mask(coupled, products, monkeypatch):
-    monkeypatch.setattr(refit, "product_dtype", lambda device: products)
+    monkeypatch.setattr(spectrum, "product_dtype", lambda device: products)
     weight, x, gradients = torch.randn(10, 16).double(), tiny.correlated(200, 16), tiny.correlated(200, 10, seed=1)
     drift, g = torch.randn(200, 10).double().T @ x, gradients.T @ gradients
     g = g if coupled else g.diagonal().diag()
@@ -64,7 +64,7 @@ def test_refit_reaches_the_float64_optimum_for_its_mask(coupled, products, monke
         "refit", weight, x, 0.5, fisher=g if coupled else g.diagonal(), drift=drift.expand(2, -1, -1) / 2
     )
 
-    h = x.T @ x + refit.DAMPING * x.square().sum(0).diag()
+    h = x.T @ x + spectrum.DAMPING * x.square().sum(0).diag()
     target = (weight + drift @ h.inverse()).flatten()
     curvature, kept = torch.kron(g.lerp(g.diagonal().diag(), refit.SHRINKAGE), h), mask.flatten()
     best = torch.zeros_like(target)
@@ -91,7 +91,7 @@ def test_refit_repairs_only_what_both_halves_agree_on():
 
 def test_removal_costs_equal_float64():
     x = tiny.correlated(100, 12)
-    damped = x.T @ x + refit.DAMPING * x.square().sum(0).diag()
+    damped = x.T @ x + spectrum.DAMPING * x.square().sum(0).diag()
     torch.testing.assert_close(refit.removal_costs((x.T @ x).float()), (1 / damped.inverse().diagonal()).float())
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from sparsexpert import distributed
 from sparsexpert.compat import bfloat16_products, cpu_has_bfloat16
 
-_STRIP = 192
+_STRIP, _WIDEST_STRIP = 192, 512
 
 
 def _add_upper_triangle(rows: Tensor, total: Tensor) -> None:
@@ -21,7 +21,9 @@ def _add_upper_triangle(rows: Tensor, total: Tensor) -> None:
         total += torch.mm(rows.T, rows, out_dtype=torch.float32)
         return
     exact = rows.dtype == torch.bfloat16 and rows.is_cpu and cpu_has_bfloat16()
-    strips = [strip.float().contiguous() for strip in rows.split(max(_STRIP, rows.shape[1] // 4), 1)]
+    strips = [
+        strip.float().contiguous() for strip in rows.split(min(_WIDEST_STRIP, max(_STRIP, rows.shape[1] // 4)), 1)
+    ]
     width = strips[0].shape[1]
     with bfloat16_products() if exact else nullcontext():
         for row, left in enumerate(strips):

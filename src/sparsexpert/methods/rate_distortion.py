@@ -14,8 +14,8 @@ from sparsexpert.errors import NotFiniteError
 from sparsexpert.methods.base import Problem
 from sparsexpert.methods.conditioning import damping_factor
 from sparsexpert.methods.feedback import Side, round_with_feedback, sides
-from sparsexpert.methods.refit import tracking_target
 from sparsexpert.methods.tile_search import choose_kinds, round_group
+from sparsexpert.methods.tracking import tracking_target
 from sparsexpert.schemes.patterns import SPARSE_FROM
 from sparsexpert.schemes.scheme import CompressedWeight
 from sparsexpert.schemes.streams import padded_shape
@@ -36,8 +36,8 @@ def _round_tiles(
 ) -> list[Tensor]:
     given = targets, (costs / (2 * price)).clamp_(1e-20, 1e20), pruned
     kinds, scales = choose_kinds(*given)
-    codes, outliers, rounded, errors = round_group(*given, kinds, scales, feedback)
-    return [rounded, errors, kinds.byte()[:, None], scales.byte()[:, None], codes, outliers]
+    codes, outliers, rounded = round_group(*given, kinds, scales, feedback)
+    return [rounded, kinds.byte()[:, None], scales.byte()[:, None], codes, outliers]
 
 
 def round_to_tiles(weight: Tensor, rows: Side, columns: Side, price: float, pruned: Tensor | None = None) -> TileCodes:

@@ -5,20 +5,18 @@ input and G the Fisher matrix of its output, both scaled to a unit diagonal. T i
 model's output. In the eigenbases of G and H, each step's linear system is a division.
 """
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
-from sparsexpert.hardware.devices import product_dtype
-from sparsexpert.methods.base import InputStatistics, Problem, diagonal
-from sparsexpert.methods.conditioning import damping_factor, unit_diagonal
+from sparsexpert.methods.base import Problem, diagonal
+from sparsexpert.methods.conditioning import unit_diagonal
+from sparsexpert.methods.spectrum import DAMPING, input_spectrum, spectrum_of
+from sparsexpert.methods.tracking import drift_correction, tracking_target
 from sparsexpert.methods.width import drop_channels
 from sparsexpert.schemes.masks import keep_in_groups, kth_smallest, select, take
 from sparsexpert.schemes.patterns import Pattern
 from sparsexpert.schemes.scheme import CompressedWeight
 
-DAMPING = 0.1
 #: The fraction of the identity that is mixed into G.
 SHRINKAGE = 0.2
 #: The fraction of its mean that is added to G's diagonal for N:M. A head whose attention is saturated has almost no
@@ -31,41 +29,6 @@ RAMP = 0.8
 RELAXATION = 1.6
 PENALTY = 0.4, 2.0
 _SAMPLE = 16384
-#: The widest matrices that torch.linalg.eigh is given. Its workspace is counted in 32 bits, which fails from about
-#: 23,200 rows in cuSOLVER, and from 32,767 in LAPACK's syevd.
-WIDEST_ON_CUDA, WIDEST_ON_CPU = 23_000, 32_000
-
-
-@dataclass(frozen=True)
-class Spectrum:
-    """The eigendecomposition of a symmetric matrix that was scaled to a unit diagonal by dividing by `scale`."""
-
-    scale: Tensor
-    values: Tensor
-    vectors: Tensor
-
-
-def _eigh(symmetric: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the eigenvalues and eigenvectors, on the CPU if the device cannot compute them."""
-    if len(symmetric) > WIDEST_ON_CPU:
-        from scipy.linalg import eigh  # slow to import
-
-        values, vectors = eigh(symmetric.cpu().numpy(), driver="evr")  # syevr's workspace is linear in the width
-        return torch.from_numpy(values), torch.from_numpy(vectors)
-    return torch.linalg.eigh(symmetric.cpu() if symmetric.is_mps or len(symmetric) > WIDEST_ON_CUDA else symmetric)
-
-
-def _spectrum(symmetric: Tensor) -> Spectrum:
-    scaled, scale = unit_diagonal(symmetric)
-    values, vectors = _eigh(scaled)
-    return Spectrum(scale, values.clamp_min(0).to(scale), vectors.to(scale.device, product_dtype(scale.device)))
-
-
-def _input_spectrum(inputs: InputStatistics) -> Spectrum:
-    damping = DAMPING * inputs.once(damping_factor)
-    spectrum = _spectrum(inputs.hessian)
-    spectrum.values.add_(damping)
-    return spectrum
 
 
 def removal_costs(hessian: Tensor) -> Tensor:
@@ -75,27 +38,6 @@ def removal_costs(hessian: Tensor) -> Tensor:
     factor = torch.linalg.cholesky_ex(scaled).L
     inverse = torch.linalg.solve_triangular(factor, torch.eye(len(hessian), device=hessian.device), upper=False)
     return scale.square() / inverse.square_().sum(0)
-
-
-def _drift_correction(drift: Tensor, spectrum: Spectrum) -> Tensor:
-    """Return the change that moves a weight toward the dense model, given the drift of two halves of the data.
-
-    Least squares would fit the noise of the calibration text. So each eigendirection of H is shrunk to the part of
-    its energy on which the two halves agree, which tends to one as the data grows.
-    """
-    first, second = (drift.to(spectrum.vectors.dtype) @ spectrum.vectors).float()
-    both = first + second
-    agreed = (4 * (first * second).sum(0) / both.square().sum(0).clamp_min(1e-30)).clamp(0, 1)
-    return (both * (agreed / spectrum.values)).to(spectrum.vectors.dtype) @ spectrum.vectors.T
-
-
-def tracking_target(problem: Problem) -> Tensor:
-    """Return the weight moved toward the dense model, with nothing removed."""
-    if problem.drift is None:
-        return problem.weight
-    assert problem.inputs is not None
-    spectrum = problem.inputs.once(_input_spectrum)
-    return problem.weight + _drift_correction(problem.drift / spectrum.scale, spectrum) / spectrum.scale
 
 
 def _rough_mask(values: Tensor, pattern: Pattern, progress: float, picks: Tensor, out: Tensor) -> None:
@@ -116,18 +58,18 @@ def refit(problem: Problem) -> CompressedWeight:
 
 def _admm(problem: Problem) -> CompressedWeight:
     assert problem.inputs is not None and problem.fisher is not None
-    right = problem.inputs.once(_input_spectrum)
+    right = problem.inputs.once(input_spectrum)
     fast, pattern = right.vectors.dtype, problem.pattern
     fisher = problem.fisher.clone()
     diagonal(fisher).add_(FLOOR * bool(problem.pattern.group) * diagonal(fisher).mean())
-    left = _spectrum(fisher) if fisher.ndim == 2 else None
+    left = spectrum_of(fisher) if fisher.ndim == 2 else None
     curvature = right.values if left is None else (left.values * (1 - SHRINKAGE) + SHRINKAGE)[:, None] * right.values
 
     rows = diagonal(fisher)
     rows = (rows / rows.mean().clamp_min(1e-30)).clamp_min(1e-8).sqrt()[:, None]
     target = (problem.weight * right.scale).mul_(rows).contiguous()
     if problem.drift is not None:
-        target += _drift_correction(problem.drift * rows / right.scale, right)
+        target += drift_correction(problem.drift * rows / right.scale, right)
 
     size, ramp = target.numel(), round(STEPS * RAMP)
     picks = torch.randint(size, (_SAMPLE,), generator=torch.Generator().manual_seed(0)).to(target.device)

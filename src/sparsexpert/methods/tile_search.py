@@ -96,11 +96,11 @@ def choose_kinds(targets: Tensor, costs: Tensor, pruned: Tensor | None) -> tuple
 
 def round_group(
     targets: Tensor, costs: Tensor, pruned: Tensor | None, kinds: Tensor, scales: Tensor, feedback: Tensor
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     """Round (rows, 64) targets a column at a time; each error moves the later columns of its row.
 
     `feedback` is (blocks, 64, 64) and strictly upper triangular, for equal blocks of rows. Returns, each as (rows, 64):
-    the codes, the outliers' bfloat16 values, the rounded weights, and the error of each weight when it was rounded.
+    the codes, the outliers' bfloat16 values, and the rounded weights.
     """
     tables = _tables(targets.device)
     scale, (_, zero, unit, bits, least, _, zero_code, has_trellis) = (
@@ -124,4 +124,4 @@ def round_group(
     rounded = take(tables.values, places).masked_fill_(left_out, 0).mul_(scale)
     outliers = (moved - rounded).masked_fill_((moved - rounded).abs() <= far, 0).bfloat16()
     codes = torch.where(has_trellis > 0, indices // 4 * 2 + lowest, torch.where(left_out, zero_code.byte(), indices))
-    return codes, outliers, rounded.add_(outliers), errors
+    return codes, outliers, rounded.add_(outliers)
