@@ -124,10 +124,10 @@ def test_drafts_save_passes_and_change_no_answer(model, temperature):
 
 def test_lookup_follows_the_longest_match_and_gives_up_where_it_fails():
     tokens = [1, 2, 3, 4, 5, 6, 7, 9, 4, 8, 1, 2, 3, 4]
-    assert PromptLookup(tokens).draft(0.3, 9) == [5, 6] and PromptLookup(tokens).draft(0.3, 1) == [5]
+    assert PromptLookup(tokens).draft(0.4, 9) == [5, 6] and PromptLookup(tokens).draft(0.4, 1) == [5]
     lookup, drafted = PromptLookup(tokens), []
     for new in range(100, 120):
-        drafted.append(lookup.draft(0.3, 9))
+        drafted.append(lookup.draft(0.4, 9))
         tokens += [new, 1, 2, 3, 4]
     assert drafted[0] and not drafted[-1]
 

@@ -3,10 +3,10 @@
 from collections import defaultdict
 
 #: Matches are told apart up to this length, among this many of the latest places of their last token.
-_LONGEST_MATCH, _PLACES = 4, 32
+_LONGEST_MATCH, _PLACES = 8, 32
 _LONGEST_DRAFT = 8
 #: For each length of match, how often its next token is expected to be right, and how many tokens that belief is worth.
-_PRIOR, _PRIOR_WEIGHT = (0.0, 0.15, 0.3, 0.45, 0.6), 6
+_PRIOR, _PRIOR_WEIGHT = (0.0, 0.15, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.9), 6
 
 
 class PromptLookup:

@@ -18,7 +18,7 @@ STOP, LENGTH, NOT_FINITE, CANCELLED = "stop", "length", "not finite", "cancelled
 #: The caches of finished requests are kept up to this many tokens in all, and the latest one always.
 _KEPT_TOKENS = 8192
 #: About what one more token adds to the time of a pass of one.
-_TOKEN_COST = 0.25
+_TOKEN_COST = 1 / 3
 
 
 class Model(Protocol):
