@@ -68,19 +68,20 @@ _LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key
 _QWEN35 = _GROUPED | _LINEAR | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16}
 _QWEN35 |= {"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}}
 _INDEXER = {"indexer_n_heads": 2, "indexer_head_dim": 16, "indexer_budget": 8, "indexer_compress_ratio": 2}
-_QWEN4 = _QWEN35 | _INDEXER | {"layer_types": ["linear_attention", "indexed_attention"], "hc_count": 2, "hc_lowrank": 8}
+_QWEN4 = _QWEN35 | _INDEXER | {"hc_count": 2, "hc_lowrank": 8, "output_gate_type": "sigmoid"}
 _GEMMA4 = _FOUR | _SLIDING | {"layer_types": _SLIDING["layer_types"] * 2, "head_dim": 8, "global_head_dim": 16}
 _GEMMA4_EDGE = _GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 3.0}
 _GEMMA4_EDGE |= {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 32}
 _GEMMA4_MIXTURE = _GEMMA4 | _SLIDING | {"num_hidden_layers": 2, "hidden_size_per_layer_input": 0, "head_dim": 8}
 _GEMMA4_MIXTURE |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
-_GEMMA4_MIXTURE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
-_LFM2 = _GROUPED | {"layer_types": ["conv", "full_attention"]}
+_GEMMA4_MIXTURE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
+_LFM2 = _GROUPED | {"layer_types": ["conv", "full_attention"], "tie_embedding": True}
 _LFM3 = _GROUPED | _SLIDING | {"num_hidden_layers": 3, "layer_types": ["conv", *_SLIDING["layer_types"]]}
 _GRANITE = _GROUPED | {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "logits_scaling": 2.0}
 _GRANITE |= {"attention_multiplier": 0.2, "tie_word_embeddings": True}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 8}
-_HYBRID = _GRANITE | _MAMBA | {"layer_types": ["linear_attention", "full_attention"], "shared_intermediate_size": 32}
+_HYBRID = _GRANITE | _MAMBA | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 32}
+_HYBRID |= {"position_embedding_type": "nope"}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 256}
 _MINISTRAL = _GROUPED | {"head_dim": 8}
 _MINISTRAL |= {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}}
@@ -88,17 +89,17 @@ _LLAMA4 = _GROUPED | {"head_dim": 8, "intermediate_size": 16, "intermediate_size
 _LLAMA4 |= {"interleave_moe_layer_step": 2, "no_rope_layer_interval": 2, "attention_chunk_size": 8, "floor_scale": 4}
 _NEMOTRON = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
 _NEMOTRON |= {"head_dim": 8, "mamba_num_heads": 8, "mamba_head_dim": 8, "n_groups": 2, "ssm_state_size": 8}
-_NEMOTRON |= {"chunk_size": 8, "layers_block_type": ["linear_attention", "full_attention", "mlp"]}
-_NEMOTRON_MIXTURE = _NEMOTRON | _EXPERTS | {"layers_block_type": ["linear_attention", "full_attention", "moe"]}
+_NEMOTRON |= {"chunk_size": 8, "hybrid_override_pattern": "M*-", "time_step_limit": [0.0, float("inf")]}
+_NEMOTRON_MIXTURE = _NEMOTRON | _EXPERTS | {"hybrid_override_pattern": "M*E"}
 _NEMOTRON_MIXTURE |= {"n_routed_experts": 4, "moe_shared_expert_intermediate_size": 32, "routed_scaling_factor": 2.5}
-#: Today's families. Most have no record, and so are known only by observation.
+#: Today's families, with the keys of their published configs. Most have no record, and are known only by observation.
 CURRENT = {
     "qwen3_5": ("qwen3_5_text", _QWEN35),
     "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN35 | _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16}),
     "qwen4": ("qwen4_text", _QWEN4),
     "gemma4": ("gemma4_text", _GEMMA4_EDGE),
     "gemma4_moe": ("gemma4_text", _GEMMA4_MIXTURE),
-    "lfm2": ("lfm2", _LFM2 | {"block_auto_adjust_ff_dim": False}),
+    "lfm2": ("lfm2", _GROUPED | {"full_attn_idxs": [1], "block_ff_dim": 64, "block_multiple_of": 16}),
     "lfm2_moe": ("lfm2_moe", _LFM2 | _EXPERTS | {"num_experts": 4, "num_dense_layers": 1}),
     "lfm3": ("lfm3", _LFM3),
     "granite": ("granite", _GRANITE),
@@ -117,23 +118,28 @@ _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "n
 _QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 32}
 _QWEN_TOWER |= {"patch_size": 2, "num_position_embeddings": 4}
 _PATCHES = _TOWER | {"image_size": 8, "patch_size": 4}
+_GEMMA4_TOWER = _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4}
+_GRANITE_VL = {"vision_config": _PATCHES | {"model_type": "siglip_vision_model", "hidden_size": 64}}
+_GRANITE_VL |= {"qformer_config": {"intermediate_size": 16, "num_hidden_layers": 1, "cross_attention_frequency": 1}}
+_GRANITE_VL |= {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/2", "tie_word_embeddings": True}
+_MOLMO_TEXT = {"model_type": "molmo2_text", "head_dim": 8, "norm_after": True, "qk_norm_type": "olmo"}
+_MOLMO_TEXT |= {"rope_scaling": YARN, "rope_scaling_layers": [0], "additional_vocab_size": 0}
+_MOLMO_TOWER = _TOWER | {"num_key_value_heads": 2, "head_dim": 8}
+_MOLMO = {"text_config": _MOLMO_TEXT, "vit_config": _MOLMO_TOWER | {"image_num_pos": 4, "image_patch_size": 4}}
+_MOLMO |= {"adapter_config": _MOLMO_TOWER | {"vit_layers": [-1], "text_hidden_size": 32}}
 #: Each entry is (model_type, the family of its language model, its other entries).
 WRAPPERS = {
     "qwen3_5_vl": ("qwen3_5", "qwen3_5", {"vision_config": _QWEN_TOWER}),
     "qwen4_vl": ("qwen4", "qwen4", {"vision_config": _QWEN_TOWER}),
-    "gemma4_vl": (
-        "gemma4",
-        "gemma4",
-        {"vision_config": _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4}},
-    ),
+    "gemma4_vl": ("gemma4", "gemma4", {"vision_config": _GEMMA4_TOWER | {"use_clipped_linears": True}}),
     "lfm2_vl": (
         "lfm2_vl",
         "lfm2",
         {"vision_config": _TOWER | {"patch_size": 2, "num_patches": 4}, "projector_hidden_size": 16},
     ),
     "lfm3_vl": ("lfm3_vl", "lfm3", {"vision_config": _TOWER | {"patch_size": 2}, "projector_hidden_size": 16}),
-    "granite_vl": ("llava_next", "granite", {"vision_config": _PATCHES}),
-    "olmo3_vl": ("llava", "olmo3", {"vision_config": _PATCHES}),
+    "granite_vl": ("granite4_vision", "granite", _GRANITE_VL),
+    "olmo3_vl": ("molmo2", "olmo2", _MOLMO),
     "ministral3_vl": ("mistral3", "ministral3", {"vision_config": _PATCHES | {"head_dim": 8}}),
     "llama4_vl": (
         "llama4",
@@ -183,7 +189,8 @@ def tokenizer(start=False, template=None):
     )
 
 
-def model(family="llama", seed=0, **changes):
+def entries(family, **changes):
+    """Return a family's config.json."""
     wrapper, family, towers = WRAPPERS.get(family, (None, family, {}))
     kind, shape = (CONFIGS | MIXTURES | CURRENT)[family]
     common = {"vocab_size": VOCABULARY, "max_position_embeddings": 1024, "eos_token_id": 0, "bos_token_id": 1}
@@ -192,9 +199,14 @@ def model(family="llama", seed=0, **changes):
         vision = _SHAPE | {"num_hidden_layers": 1, "image_size": 8, "patch_size": 4}
         shape = {"text_config": shape, "vision_config": vision, "mm_tokens_per_image": 4}
     if wrapper:
-        kind, shape = wrapper, {"text_config": shape | {"model_type": kind}} | towers
+        text = shape | {"model_type": kind} | towers.get("text_config", {})
+        kind, shape = wrapper, towers | {"llm_config" if wrapper == "nemotron_h_omni" else "text_config": text}
+    return copy.deepcopy(shape) | {"model_type": kind}
+
+
+def model(family="llama", seed=0, **changes):
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(kind, **copy.deepcopy(shape))
+    config = AutoConfig.for_model(**entries(family, **changes))
     built = auto_class(config).from_config(config, attn_implementation="eager")
     for buffer in saved_buffers(built).values():
         buffer += 0.1 * torch.randn_like(buffer) if buffer.is_floating_point() else 0
@@ -212,8 +224,10 @@ def network(family="llama", **changes):
     return Network(model(family, **changes))
 
 
-def save(folder, family="llama", template=None, **changes):
-    model(family, **changes).save_pretrained(folder)
+def save(folder, family="llama", template=None, seed=0, **changes):
+    model(family, seed, **changes).save_pretrained(folder)
+    if family in CURRENT | WRAPPERS:  # transformers has rewritten the older keys
+        (folder / "config.json").write_text(json.dumps(entries(family, **changes)))
     tokenizer(template=template).save_pretrained(folder)
     return folder
 

@@ -3,14 +3,17 @@
 import pytest
 import tiny
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
 import sparsexpert
 from sparsexpert.calibration import fisher, hessians, walk
 from sparsexpert.calibration.checking import check_network
 from sparsexpert.evaluation.options import option_likelihoods
 from sparsexpert.evaluation.perplexity import window_losses
+from sparsexpert.models.observation import observe
 from sparsexpert.models.structure import Network, by_parameter
+from sparsexpert.models.width import mlp_channels
 from sparsexpert.runtime.batching import BatchedModel
 from sparsexpert.runtime.context import Context
 from sparsexpert.runtime.layers import PackedLinear
@@ -160,3 +163,28 @@ def test_a_size_is_met_and_the_packed_runtime_runs_it(family, notes, out, tmp_pa
     assert set(result.bits) == {
         m.name for network in [Network(plain)] for m in (*network.matrices, *network.vocabulary_matrices)
     }
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("lfm2", {}), ("granite_hybrid", {"num_local_experts": 0}), ("nemotron_h_vl", {})],
+    ids=["block_ff_dim", "shared_intermediate_size", "llm_config"],
+)
+def test_a_new_width_is_saved_where_transformers_reads_it(family, changes, notes, out, tmp_path):
+    base = tiny.save(tmp_path / "base", family, **changes)
+    sparsexpert.prune(base, notes, out, sparsity="width:50%", **QUICK)
+    assert mlp_channels(Network(tiny.stock(out))) == mlp_channels(tiny.network(family, **changes)) // 2
+
+
+def test_an_embedding_in_two_parts_is_saved_in_the_same_two(notes, out, tmp_path):
+    tensors = load_file(file := tiny.save(tmp_path / "base", "olmo3_vl") / "model.safetensors")
+    names = [f"model.transformer.wte.{part}" for part in ("embedding", "new_embedding")]
+    rows = torch.cat([tensors[name] for name in names]).tensor_split([-8])
+    save_file(tensors | {name: part.clone() for name, part in zip(names, rows, strict=True)}, file)
+    sparsexpert.prune(file.parent, notes, out, method="wanda", **QUICK)
+    torch.testing.assert_close([load_file(out / file.name)[name] for name in names], rows)
+
+
+def test_experts_and_chunks_beyond_any_memory_are_observed():
+    sizes = {"n_routed_experts": 2**14, "moe_intermediate_size": 2**20, "chunk_size": 2**32}
+    assert observe(AutoConfig.for_model(**tiny.entries("nemotron_h_moe", **sizes))).blocks[-1].experts

@@ -124,7 +124,7 @@ def write_gguf_folder(request: SaveRequest) -> list[str]:
     if (network := request.network).model.config is not network.config:  # the file has no other tower
         tied = len(network.vocabulary_matrices) == 1 + len(network.table_matrices)
         text = json.loads(network.config.to_json_string()) | {"tie_word_embeddings": tied}
-        write_json(request.folder / "config.json", text)
+        write_json(request.folder / "config.json", text | {"model_type": network.config.model_type})
     return write_gguf(
         request.folder / GGUF_FILE, request.network, _about(source, encoder), request.bits, request.packed
     )

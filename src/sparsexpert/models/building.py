@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -23,10 +24,12 @@ _INCIDENTAL = re.compile(
     r"_.*|.*(_token_ids?|dtype|dropout|pdrop)|transformers_version|architectures|auto_map|use_cache|output_.*"
     r"|return_dict|quantization_config"
 )
-_TOWER = re.compile(r"vision|visual|image|video|audio|speech|sound|vqmodel")
+_TOWER = re.compile(r"vision|visual|image|video|audio|speech|sound|vqmodel|projector")
 _POSITIONS = "max_position_embeddings", "max_target_positions", "max_seq_len"
 #: The positions of a model that states no limit, as a recurrent one.
 _ANY_LENGTH = 2**20
+#: A blank tensor of more elements is a weight, and no buffer that a model computes for itself.
+_LARGE = 2**26
 
 
 def auto_class(config: Any) -> Any:
@@ -40,9 +43,18 @@ def auto_class(config: Any) -> Any:
     return found
 
 
+class _LargeOnMeta(TorchFunctionMode):
+    """`init_empty_weights` allocates a parameter before it moves it, and one stack of experts can exceed the memory."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        like = function(*args, **kwargs | {"device": "meta"}) if function in (torch.empty, torch.zeros) else None
+        return like if like is not None and like.numel() > _LARGE else function(*args, **kwargs)
+
+
 def empty_model(config: Any, dtype: torch.dtype, **options: Any) -> Any:
     """Return the model of a config with its buffers, and with its parameters on the meta device."""
-    with init_empty_weights():
+    with init_empty_weights(), _LargeOnMeta():
         return auto_class(config).from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=False, **options)
 
 

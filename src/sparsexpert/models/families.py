@@ -34,4 +34,5 @@ FAMILIES: dict[str, Family] = {
 
 def family_of(config: Any) -> Family:
     """Return the record of a config's language model, or the empty one."""
-    return FAMILIES.get(config.get_text_config().model_type, Family())
+    # By its class: Granite 4 Vision calls its language model "granite", but that one makes no cache by itself.
+    return FAMILIES.get(type(config.get_text_config()).model_type, Family())

@@ -241,6 +241,10 @@ class ModelSource(ModelFolder):
             raise SparsexpertError(f"The tokenizer of {self.name} has more tokens than the model; use the model's own.")
         return match(model, tensors, self.name, partial(self.adapter.merge_into, model) if self.adapter else None)
 
+    def rows(self, name: str) -> int:
+        """Return the number of rows of a tensor, by its name in the checkpoint."""
+        return self._tensors[name].shape[0]
+
     def extra_tensors(self) -> dict[str, Stored]:
         """Return the checkpoint's tensors that are no parameter of the model, such as buffers and further heads."""
         used = {short_name(name) for key, entry in self.stored.items() for name in (key, *entry.names)}

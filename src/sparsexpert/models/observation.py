@@ -5,6 +5,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -42,6 +43,7 @@ def _is_prunable(call: Call) -> bool:
     rows, columns, path = call.output.shape[-1], call.input.shape[-1], call.name.split(".")
     return (
         tuple(size for size in call.input.shape[:-1] if size > 1) in (SHAPE, (math.prod(SHAPE),))
+        and call.input.requires_grad  # a map of n-gram embeddings is off the stream, and would get no Fisher matrix
         and min(rows, columns) >= _THINNEST
         and (rows > _FEW_ROWS or rows * _NARROWING > columns)
         and not {"router", "experts"}.intersection(path)
@@ -198,5 +200,6 @@ def observe(config: Any) -> ModelSpec:
             torch.device("cpu"),
         ):
             torch.default_generator.manual_seed(0)
-            _OBSERVED[key] = _model_spec(Trace(config))
+            with closing(Trace(config)) as trace:
+                _OBSERVED[key] = _model_spec(trace)
     return _OBSERVED[key]

@@ -20,8 +20,8 @@ from sparsexpert.models.checkpoint import INDEX, SINGLE, Stored
 from sparsexpert.models.folders import token_ids
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.locating import OTHER_FILES, TOKENIZER_FILES
-from sparsexpert.models.structure import Network
-from sparsexpert.models.width import CHANNEL_KEYS
+from sparsexpert.models.structure import Network, embedding_and_head
+from sparsexpert.models.width import ADJUSTS_CHANNELS, CHANNEL_KEYS
 from sparsexpert.schemes.masks import cast_keeping_zeros
 from sparsexpert.storage.tensor_files import tensor_file
 
@@ -40,7 +40,8 @@ def _cast(name: str, tensor: Tensor, original: Stored, dtype: torch.dtype, in_bl
     if original.dtype == dtype and original.shape == tensor.shape:
         before = original.read().to(tensor.device, dtype)
         saved = torch.where(tensor == cast(before, tensor.dtype), before, saved)
-    if not torch.stack(saved.aminmax()).isfinite().all():
+    # A buffer may be infinite to begin with, as the bounds of Gemma 4's clipped layers are by default.
+    if not torch.stack(saved.aminmax()).isfinite().all() and original.read().isfinite().all():
         raise NotFiniteError(f"{name} no longer fits {dtype}; pass --dtype bfloat16.")
     return saved
 
@@ -56,7 +57,7 @@ def _checkpoint_tensors(
     network: Network, source: ModelSource, dtype: torch.dtype | None, quantised: Quantised, meta: bool
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield the tensors to save, under their names in the base model's files. With `meta`, only shapes and types."""
-    model = network.model
+    model, embedding = network.model, embedding_and_head(network.model)[0].parameter_name
     for _, layer in itertools.groupby(_tensors(network, meta), lambda item: _LAYER.sub(r"\1", item[0])):
         waiting = {}  # a file may join the tensors of a layer
         for name, tensor in layer:
@@ -71,6 +72,8 @@ def _checkpoint_tensors(
             tensor = _cast(name, tensor, original, own, name.startswith(f"{network.blocks_name}."))
             if renamed:
                 yield renamed, tensor
+            elif name == embedding and len(original.names) == 2:  # Molmo's, which transformers would cut in half
+                yield from zip(original.names, tensor.tensor_split([source.rows(original.names[0])]), strict=True)
             else:
                 waiting[name] = tensor
         yield from to_checkpoint(model, waiting).items() if waiting else ()
@@ -123,19 +126,21 @@ def _transformers_4_rope(text: dict[str, Any]) -> dict[str, Any]:
 def _config(network: Network, source: ModelSource, dtype: torch.dtype | None, has_code: bool) -> dict[str, Any]:
     """Return the base model's config.json with the keys that we changed."""
     config = source.read_json("config.json") or json.loads(source.config.to_json_string())
-    text = config.get("text_config", config)
+    text = config.get("text_config") or config.get("llm_config") or config
     if source.folder is None or source.read_json("sparsexpert.json").get("sparsexpert_version") == "0.1.0":
         text |= _transformers_4_rope(text) | text  # transformers 5 wrote this config, and not the publisher
         config["architectures"] = [type(network.model).__name__]
-    for name in CHANNEL_KEYS:
-        if (channels := vars(network.config).get(name)) != vars(source.config.get_text_config()).get(name):
-            text[name] = channels
+    for name in (*CHANNEL_KEYS, ADJUSTS_CHANNELS):
+        if (value := vars(network.config).get(name)) != vars(source.config.get_text_config()).get(name):
+            text[name] = value
+    if "block_ff_dim" in text:  # LFM2's own name for it, which transformers prefers
+        text["block_ff_dim"] = network.config.intermediate_size
     if "vocab_size" in text and source.adapter:
         text["vocab_size"] = network.config.vocab_size
     if dtype := dtype or (None if source.folder else source.config_dtype):
         name = str(dtype).removeprefix("torch.")
         config |= {} if config.keys() & {"dtype", "torch_dtype"} else {"dtype": name}
-        for part in (config, *(config.get(key) or {} for key in source.config.sub_configs)):
+        for part in (config, text, *(config.get(key) or {} for key in source.config.sub_configs)):
             part.update(dict.fromkeys(part.keys() & {"dtype", "torch_dtype"}, name))
     if Path(config.get("_name_or_path") or "").is_absolute():
         del config["_name_or_path"]

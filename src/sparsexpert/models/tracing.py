@@ -91,6 +91,8 @@ class Trace:
     def __init__(self, config: Any) -> None:
         self.model = model = empty_model(config, torch.float32, attn_implementation=None).eval()
         for module in model.modules():
+            if hasattr(module, "A_log") and hasattr(module, "chunk_size"):
+                module.chunk_size = SHAPE[1]  # Mamba pads to a whole chunk, of which autograd would keep gigabytes
             for name, like in [*module.named_parameters(recurse=False)]:
                 row = (torch.rand(like.shape[-1:]) + 0.5).to(like.dtype)
                 setattr(module, name, nn.Parameter(row.expand(like.shape), False))
@@ -165,3 +167,8 @@ class Trace:
         if not (output.requires_grad and inputs):
             return list(map(torch.zeros_like, inputs))
         return list(torch.autograd.grad(output, inputs, slope, retain_graph=True, materialize_grads=True))
+
+    def close(self) -> None:
+        """Free the graph. It refers back to this trace, in a cycle that the garbage collector cannot see."""
+        for record in (*self.blocks, self):
+            vars(record).clear()

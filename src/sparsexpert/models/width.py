@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import suppress
+from typing import Any
 
 from torch import Tensor
 
@@ -11,7 +12,22 @@ from sparsexpert.models.structure import Matrix, Network
 from sparsexpert.storage.run_state import RunState
 
 #: What configs call the number of MLP channels.
-CHANNEL_KEYS = "intermediate_size", "n_inner", "ffn_dim", "decoder_ffn_dim", "ffn_hidden_size"
+CHANNEL_KEYS = (
+    "intermediate_size",
+    "n_inner",
+    "ffn_dim",
+    "decoder_ffn_dim",
+    "ffn_hidden_size",
+    "shared_intermediate_size",
+)
+#: With this entry, LFM2 takes two thirds of that number and rounds it.
+ADJUSTS_CHANNELS = "block_auto_adjust_ff_dim"
+
+
+def _set_channels(config: Any, key: str, channels: int) -> None:
+    setattr(config, key, channels)
+    if hasattr(config, ADJUSTS_CHANNELS):
+        setattr(config, ADJUSTS_CHANNELS, False)
 
 
 def _keep(matrix: Matrix, indices: Tensor, dimension: int) -> None:
@@ -42,7 +58,7 @@ def channels_key(network: Network) -> str:
     same = {last.channels for block in network.blocks for _, last in block.mlps} == {mlp_channels(network)}
     for key in (key for key in CHANNEL_KEYS if key in vars(network.config) and same and not network.is_mixture):
         config = copy.deepcopy(network.model.config)
-        setattr(config.get_text_config(), key, kept)
+        _set_channels(config.get_text_config(), key, kept)
         with suppress(ValueError):
             if all(wanted.get(name) == value.numel() for name, value in meta_model(config).named_parameters()):
                 return key
@@ -61,7 +77,7 @@ def cut_channels(network: Network, state: RunState) -> str:
                 _keep(matrix, used.repeat(len(matrix.weight) // channels).nonzero()[:, 0], 0)
             _keep(last.matrices[0], used.nonzero()[:, 0], 1)
         network.keep(block, state)
-    setattr(network.config, key, kept := mlp_channels(network))
+    _set_channels(network.config, key, kept := mlp_channels(network))
     return (
         f"Each block keeps {kept:,} of its {channels:,} MLP channels, which leaves "
         f"{network.model.num_parameters():,} of {before:,} parameters and no zeros."
