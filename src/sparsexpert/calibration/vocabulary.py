@@ -39,7 +39,7 @@ def head_statistics(network: Network, batches: Sequence[Batch], outputs: Sequenc
             rows = hidden_states(network, batch)[batch.targets != IGNORE]
         hessian.add(rows)
         sums[0] += summed_predictions(network, rows[::_STRIDE])
-        sums[1] += batch.ids.bincount(minlength=size)
+        sums[1] += batch.ids.bincount(minlength=size)[:size]
     predicted, seen = distributed.all_reduce(sums) / sums.sum(1, keepdim=True).clamp_min(1e-30)
     return {"head": hessian.all_reduce(), "probability": predicted / 2 + seen / 4 + 1 / (4 * size)}
 
@@ -88,9 +88,11 @@ def vocabulary_curvature(network: Network, statistics: Tensors) -> dict[str, tup
     """Return H and the diagonal of G for each of the vocabulary's matrices. Without statistics, ones."""
     matrices, device = network.vocabulary_matrices, network.device
     if not statistics:
-        size, width = matrices[0].weight.shape
-        return {m.name: (torch.eye(width, device=device), torch.ones(size, device=device)) for m in matrices}
+        hessian = torch.eye(matrices[0].weight.shape[1], device=device)
+        return {m.name: (hessian, torch.ones(len(m.weight), device=device)) for m in matrices}
     embedding, head, probability = (statistics[name].to(device) for name in ("embedding", "head", "probability"))
     tables = [statistics[matrix.name].to(device) for matrix in network.table_matrices]
     hessians = ([embedding + head] if len(matrices) == 1 + len(tables) else [embedding, head]) + tables
-    return {matrix.name: (hessian, _WEIGHT * probability) for matrix, hessian in zip(matrices, hessians, strict=True)}
+    # Molmo embeds tokens that it never predicts.
+    rows = _WEIGHT * torch.cat([probability, probability.min().expand(len(matrices[0].weight))])
+    return {m.name: (hessian, rows[: len(m.weight)]) for m, hessian in zip(matrices, hessians, strict=True)}

@@ -34,5 +34,4 @@ FAMILIES: dict[str, Family] = {
 
 def family_of(config: Any) -> Family:
     """Return the record of a config's language model, or the empty one."""
-    # By its class: Granite 4 Vision calls its language model "granite", but that one makes no cache by itself.
-    return FAMILIES.get(type(config.get_text_config()).model_type, Family())
+    return FAMILIES.get(config.get_text_config().model_type, Family())

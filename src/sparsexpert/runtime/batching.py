@@ -84,6 +84,8 @@ class BatchedModel:
     def _extended(self, ids: Tensor, cache: Any, cached: int) -> tuple[Tensor, Any]:
         """Return what `next_logits` does, with the kind of cache that `decode` takes."""
         if not self._graph:
+            if cache is None and self._packs:  # Granite 4 Vision makes none by itself
+                cache = DynamicCache(config=self._config)
             return next_logits(self._model, ids, cache, cached)
         logits, filled = next_logits(
             self._model, ids, cache.to_transformers(cached) if cache else DynamicCache(), cached
