@@ -5,7 +5,7 @@ import pkgutil
 import resource
 import shutil
 import time
-from functools import cache, reduce
+from functools import cache, partial, reduce
 
 from harness import SPARSEXPERT, Bench, header, measure, mebibytes, row
 from shapes import random_model, random_rows
@@ -55,12 +55,19 @@ def _cases(work):
     yield "prune", "rows", lambda n: making(data=random_rows(work, 5000 * n))
     yield "adapt", "tokens", lambda n: making(train_tokens=4096 * n, **quick)
     yield "adapt", "blocks", lambda n: making(blocks=n, train_tokens=4096, **quick)
+    yield "adapt", "tokens, to a size", lambda n: making(train_tokens=4096 * n, size="3bits", **quick)
+    yield "compress", "tokens", lambda n: making(tokens=n, size="3bits")
+    yield "compress", "blocks", lambda n: making(blocks=n, size="3bits")
+    yield "compress", "blocks, to GGUF", lambda n: making(blocks=n, size="4bits", format="gguf")
+    yield "compress", "blocks, for vLLM", lambda n: making(blocks=n, bits=4, format="compressed-tensors")
+    yield "compress", "distilled tokens", lambda n: making(size="3bits", distill_tokens=4096 * n)
     yield "compare", "tokens", lambda n: making(tokens=n)
     yield "domains add", "tokens", lambda n: ([store(), "new"], {"data": text, "calib_tokens": 4096 * n})
     yield "domains add", "blocks", lambda n: ([store(1, n), "new"], {"data": text, "calib_tokens": 4096})
     yield "domains add", "domains", lambda n: ([store(n), "new"], {"data": text, "calib_tokens": 4096})
     yield "domains build", "blocks", lambda n: ([store(1, n)], {"out": out})
     yield "domains build", "domains", lambda n: ([store(n)], {"out": out})
+    yield "domains build", "blocks, to a size", lambda n: ([store(1, n)], {"out": out, "size": "3bits"})
     yield "domains list", "domains", lambda n: ([store(n)], {})
     yield "domains remove", "domains", lambda n: ([store(n), "d0"], {})
     yield "domains study", "tokens", lambda n: making(n, 1, [text, random_rows(work, 400, seed=1)], method="copal")
@@ -92,10 +99,10 @@ def _flags(options):
             yield flag(name) if one is True else f"{flag(name)}={one}"
 
 
-def commands(bench):
+def commands(verb, bench):
     """Python's times are without the imports: each call is made in a fresh fork of a process that has them."""
     forks = multiprocessing.get_context("forkserver")
-    forks.set_forkserver_preload(["__main__", *(f"sparsexpert.workflows.{verb}" for verb in VERBS)])
+    forks.set_forkserver_preload(["__main__", *(f"sparsexpert.workflows.{name}" for name in VERBS)])
 
     def run(command, case, factor, in_python):
         for folder in bench.work.glob("grown*"):
@@ -110,11 +117,12 @@ def commands(bench):
         return cost["seconds"], cost["peak_mib"]
 
     header("Command", "Ten times the", "CLI, s", "Python, s", "CLI, peak MiB", "Python, peak MiB")
-    for command, grows, case in _cases(bench.work):
+    for command, grows, case in (found for found in _cases(bench.work) if found[0].split()[0] == verb):
         cli, api = ([run(command, case, factor, in_python) for factor in (1, 10)] for in_python in (False, True))
         seconds = (f"{small[0]:.1f} → {large[0]:.1f}" for small, large in (cli, api))
         row(f"`{command}`", grows, *seconds, *(f"{small[1]:,} → {large[1]:,}" for small, large in (cli, api)))
 
 
 if __name__ == "__main__":
-    Bench(__doc__, {"commands": commands}, needs_data=False).main()
+    verbs = "prune adapt compress compare domains data eval analyze export generate chat speed inspect"
+    Bench(__doc__, {verb: partial(commands, verb) for verb in verbs.split()}, needs_data=False).main()
