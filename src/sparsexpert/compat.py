@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -171,3 +171,10 @@ def uncompiled_c_function(function: Callable[..., Any], signature: str, options:
     from numba.core.sigutils import normalize_signature
 
     return CFunc(function, normalize_signature(signature), locals={}, options=options)
+
+
+def start_threads_without_a_semaphore() -> None:
+    """Numba's would start a process that tracks it, which reports a leak when a server is stopped by SIGTERM."""
+    from numba.np.ufunc import parallel  # slow to import
+
+    parallel._backend_init_process_lock = parallel._backend_init_process_lock or nullcontext()

@@ -163,7 +163,7 @@ with open_server(model, None, ServeSettings(port=0, device="cpu")) as (server, r
     thread.join()
 assert main(["speed", *common, "--alone", "--prompt-tokens=8"]) == 0
 assert main(["generate", *common, "--data", rows, "--out", out]) == 0
-print(json.dumps([answer, sorted({"torch", "transformers"} & set(sys.modules))]))
+print(json.dumps([answer, sorted({"torch", "transformers", "multiprocessing.resource_tracker"} & set(sys.modules))]))
 """
 
 

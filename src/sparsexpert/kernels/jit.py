@@ -12,7 +12,7 @@ from typing import Any
 
 import numba
 
-from sparsexpert.compat import cache_on_disk, uncompiled_c_function
+from sparsexpert.compat import cache_on_disk, start_threads_without_a_semaphore, uncompiled_c_function
 from sparsexpert.kernels.threads import load_openmp, set_torch_threads, thread_count
 
 #: Sums may be reordered, but infinities and NaNs keep their meaning.
@@ -27,6 +27,7 @@ _lock, _forked = threading.Lock(), False
 if sys.platform == "darwin" and _config.THREADING_LAYER == "default":
     _config.THREADING_LAYER = "workqueue"
 load_openmp()
+start_threads_without_a_semaphore()
 
 
 def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
