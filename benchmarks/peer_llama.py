@@ -1,7 +1,8 @@
 """llama-quantize with an importance matrix, dequantised into a transformers folder so that one protocol scores all.
 
 Its K and IQ types need widths that 256 divides. On narrower models most tensors fall back to wider types, so its best
-case is measured too: four rows are folded into one, with the importance matrix tiled to match.
+case is measured too: four rows are folded into one, with the importance matrix tiled to match. Use conda-forge's
+build for that: the one in llama-cpp-python 0.3.38 did not load the tiled matrix.
 """
 
 import shutil

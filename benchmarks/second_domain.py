@@ -2,10 +2,13 @@
 
 import json
 
+import numpy as np
 from harness import SPARSEXPERT, Bench, header, measure, row
 from summaries import COLUMNS, MODEL, split
 
-ROWS, LEGAL_TOKENS = 200, 2**16
+from sparsexpert.evaluation.metrics import estimate, resampled
+
+ROWS, LEGAL_TOKENS = 200, 2**15
 
 
 def second_domain(bench):
@@ -21,10 +24,13 @@ def second_domain(bench):
     result = json.loads(log.read_text().splitlines()[-1])
     scores = [bench.perplexity(model, "legal") for model in models]
     header("", "ROUGE-L", "Of the expert's", "Legal perplexity", "Of the gain without replay")
-    for model, tasks, relative, score in zip(models, result["tasks"], result["relative"], scores, strict=True):
-        kept = "{value:.1%} ({low:.1%} to {high:.1%})".format(**relative["every_task"])
+    rouge = [np.array(tasks[0]["rows"]) for tasks in result["tasks"]]
+    for model, rows, score in zip(models, rouge, scores, strict=True):
+        kept = estimate(resampled(lambda picks, rows=rows: rows[picks].sum() / rouge[0][picks].sum(), ROWS))
         gain = (scores[0] - score) / (scores[0] - scores[-1])
-        row(model.name, 100 * tasks[0]["metrics"]["ROUGE-L"]["value"], kept, score, f"{gain:.0%}")
+        row(
+            model.name, 100 * rows.mean(), f"{kept.value:.1%} ({kept.low:.1%} to {kept.high:.1%})", score, f"{gain:.0%}"
+        )
 
 
 if __name__ == "__main__":
