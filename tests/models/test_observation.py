@@ -81,3 +81,10 @@ def test_what_stays_dense_is_named(notes, out):
     found = sparsexpert.prune(tiny.model("qwen4"), notes, out, tokenizer=tiny.tokenizer(), method="wanda", no_eval=True)
     (note,) = (note for note in found.notes if "left dense" in note)
     assert all(name in note for name in ("conv1d", "in_proj_a", "indexer")) and "out_proj" not in note
+
+
+def test_observing_leaves_no_hook_on_an_activation_that_models_share():
+    config = AutoConfig.for_model("xlm", vocab_size=64, emb_dim=32, n_layers=2, n_heads=4, causal=True)
+    observe(config)
+    model = AutoModelForCausalLM.from_config(config)
+    assert not any(module._forward_hooks for module in model.modules())

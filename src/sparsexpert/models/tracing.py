@@ -6,7 +6,7 @@ memory only for a few tokens, and autograd can tell how those outputs are combin
 
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -104,10 +104,12 @@ class Trace:
         modules = model.get_submodule(blocks_name(model))
         self.blocks = [BlockTrace() for _ in modules]
         self._running: BlockTrace | None = None
-        self._watch(modules)
-        self.logits = model(input_ids=self.ids, use_cache=False).logits
+        # An activation may be one module that all models share, so its hook must not stay.
+        with ExitStack() as hooks:
+            self._watch(modules, hooks)
+            self.logits = model(input_ids=self.ids, use_cache=False).logits
 
-    def _watch(self, blocks: nn.ModuleList) -> None:
+    def _watch(self, blocks: nn.ModuleList, hooks: ExitStack) -> None:
         names = {module: name for block in blocks for name, module in block.named_modules()}
         owners = Counter(module for block in blocks for module in block.modules())
         for name, module in self.model.named_modules():
@@ -121,7 +123,7 @@ class Trace:
         for block, trace in zip(blocks, self.blocks, strict=True):
             replace_forward(block, partial(self._block, trace, block, block.forward))
             for name, child in block.named_children():
-                child.register_forward_hook(partial(self._child, name))
+                hooks.enter_context(child.register_forward_hook(partial(self._child, name)))
 
     def _stand_in(self, name: str, module: nn.Module, x: Tensor, output: Tensor, calls: list[Call]) -> Tensor:
         calls.append(call := Call(name, module, x.clone(), output.requires_grad_()))
