@@ -32,18 +32,19 @@ class Band(Emitter):
         return place
 
     @contextmanager
-    def each_token(self, tokens: Any) -> Iterator[Any]:
-        """Emit the enclosed code for each of `tokens`, of which there is at least one, and yield its index."""
+    def each_token(self, tokens: Any, first: Any = None, step: int = 1) -> Iterator[Any]:
+        """Emit the enclosed code for every `step`-th of `tokens`, from the `first` on, and yield its index."""
         if isinstance(tokens, ir.Constant):
             yield I64(0)
             return
-        b, before = self.b, self.b.block
-        b.branch(body := b.append_basic_block())
+        b, before, first = self.b, self.b.block, first or I64(0)
+        body, after = b.append_basic_block(), b.append_basic_block()
+        b.cbranch(b.icmp_unsigned("<", first, tokens), body, after)
         b.position_at_end(body)
         yield (index := b.phi(I64))
-        index.add_incoming(I64(0), before)
-        index.add_incoming(following := b.add(index, I64(1)), b.block)
-        back = b.cbranch(b.icmp_unsigned("<", following, tokens), body, after := b.append_basic_block())
+        index.add_incoming(first, before)
+        index.add_incoming(following := b.add(index, I64(step)), b.block)
+        back = b.cbranch(b.icmp_unsigned("<", following, tokens), body, after)
         b.position_at_end(after)
         # Unrolling gains nothing, and doubles the time to compile. A loop's metadata must refer to itself.
         option = b.module.add_metadata([ir.MetaDataString(b.module, "llvm.loop.unroll.disable")])

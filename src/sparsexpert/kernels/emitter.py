@@ -88,7 +88,12 @@ class Emitter:
         count, add = left.type.count, self.b.fadd if left.type.element == F32 else self.b.add
         evens = [lane // 4 * 4 + lane % 2 * 2 + lane % 4 // 2 * count for lane in range(count)]
         orders = (ir.VectorType(I32, count)([lane + odd for lane in evens]) for odd in (0, 1))
-        return add(*(self.b.shuffle_vector(left, right, order) for order in orders))
+        parts = [self.b.shuffle_vector(left, right, order) for order in orders]
+        if self.x86:  # without a fence, LLVM makes a horizontal add of this, which is slower
+            floats = ir.VectorType(F32, count)
+            fenced = self.call(f"llvm.arithmetic.fence.v{count}f32", floats, self.b.bitcast(parts[0], floats))
+            parts[0] = self.b.bitcast(fenced, left.type)
+        return add(*parts)
 
     def sums(self, vectors: Sequence[Any]) -> Any:
         """Return the sum of each of 8 float vectors."""

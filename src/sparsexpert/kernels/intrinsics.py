@@ -11,6 +11,7 @@ from numba.extending import intrinsic
 
 from sparsexpert.kernels import attention
 from sparsexpert.kernels.emitter import I16, I32, I64, Emitter
+from sparsexpert.kernels.mixed_products import MixedProduct
 from sparsexpert.kernels.mixed_tiles import MixedBand
 from sparsexpert.kernels.plain_tiles import PlainBand
 
@@ -35,8 +36,8 @@ def _dot(kind: Any, builder: Any, band: Any, groups: Any, tokens: Any, *argument
 
 @intrinsic
 def dot_mixed(_: Any, band: Any, groups: Any, tokens: Any, codes: Any, steps: Any, out: Any, stride: Any) -> Any:
-    """Run `MixedBand.dot`."""
-    return _procedure(7, partial(_dot, MixedBand))
+    """Run `MixedProduct.dot`."""
+    return _procedure(7, partial(_dot, MixedProduct))
 
 
 @intrinsic

@@ -1,8 +1,7 @@
-"""Decoding and multiplying tiles of mixed bit widths, as LLVM vector code.
+"""Decoding tiles of mixed bit widths, as LLVM vector code.
 
-A vector holds 8 columns of 8 rows with AVX-512, and else of 4 rows, a byte for each weight. Levels are unsigned bytes
-and activations signed ones, which is what x86 multiplies. Arm's path differs from AVX2's in a few
-instructions, and the portable one is AVX2's in generic code.
+A vector holds 8 columns of 8 rows with AVX-512, and else of 4 rows, a byte for each weight. Arm's path differs from
+AVX2's in a few instructions, and the portable one is AVX2's in generic code.
 """
 
 from functools import reduce
@@ -17,7 +16,7 @@ from sparsexpert.kernels.emitter import F32, I8, I16, I32, I64, Emitter
 from sparsexpert.schemes.tile_kinds import GROUP_SIZE, PLANE, SCALE_STEPS, TILE_KINDS, TILE_ROWS, TileKind
 
 _AHEAD = 1024
-_NOT_EMPTY = range(1, len(TILE_KINDS))
+NOT_EMPTY = range(1, len(TILE_KINDS))
 #: In each 16-bit word: the lower field of every pair of neighbouring fields, by their width.
 _LOWER = {1: 0x5555, 2: 0x3333, 4: 0x0F0F}
 
@@ -56,16 +55,6 @@ class MixedBand(Band):
             rise = tuple(new - old for old, new in zip(earlier, part, strict=True))
             found = b.add(found, self._look_up(rise, b.sub(indices, self.each(16 * number, indices))))
         return found
-
-    def _multiply_pairs(self, left: Any, right: Any) -> Any:
-        """Multiply lanes and add neighbours, in twice the width. Of bytes, `left` is unsigned."""
-        b, small = self.b, left.type == self.bytes
-        result = self.words if small else self.ints
-        if self.x86:
-            return self.call(f"llvm.x86.avx2.{'pmadd.ub.sw' if small else 'pmadd.wd'}", result, left, right)
-        wide = ir.VectorType(result.element, left.type.count)
-        products = b.mul((b.zext if small else b.sext)(left, wide), b.sext(right, wide))
-        return b.add(*(self.pick(products, range(first, wide.count, 2)) for first in (0, 1)))
 
     def _deposit(self, words: list[Any], masks: list[Any]) -> Any:
         """Return a vector in which the low bits of each word lie at the set bits of its mask."""
@@ -157,68 +146,6 @@ class MixedBand(Band):
         found = b.bitcast(self._look_up(SCALE_STEPS, b.bitcast(steps, ir.VectorType(I8, 4 * len(rows)))), packed.type)
         return b.sitofp(b.and_(found, self.each(255, found)), ir.VectorType(F32, len(rows)))
 
-    def _add_quads(self, total: Any, levels: Any, x: Any) -> Any:
-        """Add the products of each four bytes to a lane of `total`, in one instruction. Arm's levels are signed."""
-        if self.x86:
-            return self.call(f"llvm.x86.avx512.vpdpbusd.{64 * self.rows}", self.ints, total, levels, x)
-        halves = zip(*map(self.halves, (total, levels, x)), strict=True)
-        return self.join(*(self.call("llvm.aarch64.neon.sdot.v4i32.v16i8", half[0].type, *half) for half in halves))
-
-    def _dot_levels(self, kind: TileKind, levels: list[Any], x: list[Any]) -> Any:
-        """Return the int32 products of a vector's rows with a group's activations, in two lanes for each row."""
-        b = self.b
-        if self.wide or self.path == "NEON" or "+avxvnni" in cpu_features():
-            chains = [self.ints(None)] * 2  # each step takes four cycles
-            for eighth, pair in enumerate(zip(levels, x, strict=True)):
-                chains[eighth % 2] = self._add_quads(chains[eighth % 2], *pair)
-            return b.add(*chains)
-        parts, sums = [(levels, 1, max(kind.levels))], []
-        if kind.bits == 8:  # two such products would overflow 16 bits
-            low = [b.and_(vector, self.each(15, vector)) for vector in levels]
-            parts = [(low, 1, 15), ([b.lshr(vector, self.each(4, vector)) for vector in levels], 16, 15)]
-        for vectors, factor, largest in parts:
-            products, count = list(map(self._multiply_pairs, vectors, x)), 32767 // (2 * 127 * largest)
-            for first in range(0, 8, count):
-                total = reduce(b.add, products[first : first + count])
-                sums.append(self._multiply_pairs(total, self.each(factor, total)))
-        return reduce(b.add, sums)
-
-    def dot(self, tokens: Any, codes: Any, steps: Any, out: Any, stride: Any) -> None:
-        """Add the band's product with each token to the 8 floats at `out` + token · `stride`.
-
-        At `codes` are int8 (groups, tokens, 64) activations, and at `steps` their (groups, tokens, scale and sum).
-        """
-        b, rows = self.b, [lane // 2 for lane in range(16)] if self.wide else [0, 1, 4, 5, 2, 3, 6, 7]
-        floats = ir.VectorType(F32, len(rows))
-        running = self.totals(floats, tokens)
-
-        def use(kind: TileKind, group: Any) -> None:
-            shift = 128 * (self.path == "NEON" and kind.bits == 8)
-            levels = [
-                [b.sub(vector, self.each(shift, vector)) for vector in self._levels(kind, planes)]
-                for planes in self._next_planes(kind)
-            ]
-            scales = b.fmul(found := self._next_scales(rows), self.each(kind.unit / 16, found))
-            zero = self.each((shift - kind.zero) * TILE_ROWS / len(rows), scales)
-            with self.each_token(tokens) as token:
-                index = b.add(b.mul(group, tokens), token)
-                step, total = (self.spread(self.load(F32, b.add(steps, I64(at)), index, 8), len(rows)) for at in (0, 4))
-                first = b.add(codes, b.mul(index, I64(GROUP_SIZE)))
-                x = [b.bitcast(self.spread(self.load(I64, first, 8 * n), self.rows), self.bytes) for n in range(8)]
-                sums = [self._dot_levels(kind, vectors, x) for vectors in levels]
-                product = b.fmul(b.sitofp(sums[0] if self.wide else self.add_pairs(*sums), floats), step)
-                product = self.multiply_add(total, zero, product)
-                b.store(self.multiply_add(product, scales, b.load(running(token))), running(token))
-
-        self.walk(_NOT_EMPTY, use)
-        with self.each_token(tokens) as token:
-            found = b.load(running(token))
-            if self.wide:
-                found = b.fadd(*(self.pick(found, range(first, 16, 2)) for first in (0, 1)))
-            else:
-                found = self.pick(found, rows)  # that order is its own inverse
-            self.add_to(self.pointer(ROWS, b.add(out, b.mul(token, stride))), found)
-
     def unpack(self, out: Any) -> None:
         """Write the band to the address `out`, as float32 (8, columns)."""
         b = self.b
@@ -242,4 +169,4 @@ class MixedBand(Band):
                     b.store(weights, self.pointer(ROWS, first, 32 * eighth), align=1)
             b.store(ROWS(None), scales)  # for an empty tile
 
-        self.walk(_NOT_EMPTY, use, write)
+        self.walk(NOT_EMPTY, use, write)

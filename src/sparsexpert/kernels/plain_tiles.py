@@ -109,7 +109,7 @@ class PlainBand(Band):
         self.walk(range(len(TILE_KINDS), len(ALL_KINDS)), tile)
 
     def dot(self, tokens: Any, x: Any, out: Any, stride: Any) -> None:
-        """As `MixedBand.dot`, with float32 (groups, tokens, 64) activations at `x`."""
+        """As `MixedProduct.dot`, with float32 (groups, tokens, 64) activations at `x`."""
         b, running = self.b, self.totals(ir.ArrayType(self.floats, TILE_ROWS), tokens)
 
         def use(row: Any, group: Any, weights: list[Any], scale: Any) -> None:
