@@ -32,9 +32,13 @@ def _add_upper_triangle(rows: Tensor, total: Tensor) -> None:
                 tile += left.T @ right
 
 
-def mirrored(upper: Tensor) -> Tensor:
-    """Return the symmetric matrix that has this upper triangle."""
-    return upper.triu().add_(upper.triu(1).T)
+def _mirrored(upper: Tensor) -> Tensor:
+    """Copy the upper triangle to the lower one, in place and a strip at a time."""
+    upper.triu_()
+    for first in range(0, len(upper), _WIDEST_STRIP):
+        strip = slice(first, first + _WIDEST_STRIP)
+        upper[first:, strip] += upper[strip, first:].triu(1).T
+    return upper
 
 
 def to_triangle(symmetric: Tensor) -> Tensor:
@@ -46,7 +50,7 @@ def from_triangle(flat: Tensor, size: int) -> Tensor:
     """Return the symmetric (size, size) matrix whose upper triangle `to_triangle` flattened."""
     upper = torch.zeros(size, size)
     upper.numpy()[~np.tri(size, k=-1, dtype=bool)] = flat.numpy()
-    return mirrored(upper)
+    return _mirrored(upper)
 
 
 class SecondMoment:
@@ -71,4 +75,4 @@ class SecondMoment:
     def all_reduce(self) -> Tensor:
         """Return the sum over all processes. Call it once."""
         distributed.all_reduce(self._sum)
-        return mirrored(self._sum) if self._sum.ndim == 2 else self._sum
+        return _mirrored(self._sum) if self._sum.ndim == 2 else self._sum

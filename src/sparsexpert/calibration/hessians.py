@@ -11,6 +11,7 @@ from torch import Tensor
 from sparsexpert import distributed
 from sparsexpert.calibration.accumulators import SecondMoment
 from sparsexpert.calibration.walk import BlockInputs, can_cache
+from sparsexpert.hardware.memory import releasing_memory
 from sparsexpert.methods import copal
 from sparsexpert.methods.base import InputStatistics
 from sparsexpert.models.patching import StopForward
@@ -161,7 +162,8 @@ def _tracked(
         for half, part in zip(halves, (slice(len(rows) // 2), slice(len(rows) // 2, None)), strict=True):
             half += gap[part].T @ rows[part]
         if group is [other for other in block.groups if not other.is_routed][-1]:
-            theirs.advance(original)
+            with releasing_memory(weight.nbytes):  # the dense stream's partial results
+                theirs.advance(original)
         if not use_cache:
             ours.forget()
             theirs.forget()
@@ -187,12 +189,14 @@ def track_dense(
     The two streams of a mixture are routed differently, so routed experts come last, together, and with H alone.
     """
     original, use_cache = block.copy(), can_cache(block, sparse)
-    for group in block.groups:
-        if not group.is_routed:
-            yield {group: _tracked(block, original, group, sparse, dense, use_cache, needs)}
-    for batch in () if block.spec.groups else dense:
+    groups = [group for group in block.groups if not group.is_routed]
+    for group in groups[:-1]:
+        yield {group: _tracked(block, original, group, sparse, dense, use_cache, needs)}
+    last = [{group: _tracked(block, original, group, sparse, dense, use_cache, needs)} for group in groups[-1:]]
+    for batch in () if groups else dense:
         batch.advance(original)
-    del original
+    del original  # before the last solve, which needs the most memory
+    yield from last
     if block.mixture:
         for batch in sparse:  # a shared expert may have been reached past the routed ones, which are about to change
             batch.forget()

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 from operator import attrgetter
+from pathlib import Path
 
 import sparsexpert
 from sparsexpert.cli.commands import COMMANDS, DOMAINS_COMMANDS
@@ -41,6 +42,8 @@ def _with_notes(message: str, error: BaseException) -> str:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status. A user's error is printed as one line."""
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():  # page faults on large tensors take a tenth of the time
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -15,7 +15,7 @@ def unit_diagonal(hessian: Tensor) -> tuple[Tensor, Tensor]:
     """Return H scaled to a unit diagonal, and the scale sqrt(D). A dead channel gets a very small scale."""
     squares = hessian.diagonal()
     scale = squares.maximum(squares.mean() * 1e-14).clamp_min(1e-24).sqrt()
-    scaled = hessian / scale / scale[:, None]
+    scaled = (hessian / scale).div_(scale[:, None])
     scaled.diagonal().fill_(1)
     return scaled, scale
 
