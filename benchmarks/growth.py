@@ -4,11 +4,13 @@ import multiprocessing
 import pkgutil
 import resource
 import shutil
+import sys
 import time
 from functools import cache, partial, reduce
 
+from clients import served
 from harness import SPARSEXPERT, Bench, header, measure, mebibytes, row
-from shapes import random_model, random_rows
+from shapes import WORDS, random_model, random_rows
 
 import sparsexpert
 from sparsexpert import workflows
@@ -80,6 +82,7 @@ def _cases(work):
     yield "export", "tokens, at 4 bits", lambda n: making(tokens=n, bits=4)
     yield "generate", "rows", lambda n: ([packed()], {"out": out / "answers.jsonl", **answers(n)})
     yield "chat", "turns", lambda n: ([packed()], {"max_new_tokens": 16, "typed": "Why not?\n" * 5 * n})
+    yield "serve", "requests", lambda n: ([packed()], {"requests": 64 * n})
     yield "speed", "tokens", lambda n: ([packed()], {"prompt_tokens": 256 * n})
     yield "inspect", "blocks", lambda n: ([packed(n)], {})
 
@@ -91,6 +94,15 @@ def _from_python(command, arguments, options, typed):
     for line in typed.splitlines():
         result.reply(line)
     return time.perf_counter() - started, mebibytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+
+
+def _serving(model, requests, in_python):
+    """A server has no end, so these are its clients' time and its memory after them."""
+    call = "import sparsexpert, sys; sparsexpert.serve(sys.argv[1], name='bench', port=int(sys.argv[2]))"
+    line = (
+        [sys.executable, "-c", call, model] if in_python else [*SPARSEXPERT, "serve", model, "--name=bench", "--port"]
+    )
+    return served(line, [" ".join(WORDS[first : first + 20]) for first in range(requests)], 32)[1:]
 
 
 def _flags(options):
@@ -108,6 +120,8 @@ def commands(verb, bench):
         for folder in bench.work.glob("grown*"):
             shutil.rmtree(folder)
         arguments, options = case(factor)
+        if command == "serve":
+            return _serving(*arguments, **options, in_python=in_python)
         typed = options.pop("typed", "")
         if in_python:
             with forks.Pool(1) as pool:
@@ -124,5 +138,5 @@ def commands(verb, bench):
 
 
 if __name__ == "__main__":
-    verbs = "prune adapt compress compare domains data eval analyze export generate chat speed inspect"
+    verbs = "prune adapt compress compare domains data eval analyze export generate chat serve speed inspect"
     Bench(__doc__, {verb: partial(commands, verb) for verb in verbs.split()}, needs_data=False).main()

@@ -2,12 +2,8 @@
 
 import json
 import re
-import socket
-import subprocess
 import time
-import urllib.request
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -15,6 +11,7 @@ from unittest.mock import patch
 
 import peer_llama
 import torch
+from clients import CLIENTS, served
 from harness import LARGE, SMALL, SPARSEXPERT, Bench, header, measure, row
 from protocol import SCORED_WINDOWS, WINDOW, windows
 from transformers import AutoTokenizer
@@ -22,12 +19,12 @@ from transformers import AutoTokenizer
 import sparsexpert
 from sparsexpert.runtime.drafts import PromptLookup
 
-PROMPT, DECODED, ROUNDS, CLIENTS, DRAFTED_ROWS = 512, 32, 3, 8, 8
+PROMPT, DECODED, ROUNDS, DRAFTED_ROWS = 512, 32, 3, 8
 THREADS = torch.get_num_threads()
 #: Each model's bits, its calibration tokens, and llama.cpp's types.
 MODELS = {
     "small": (f"{SMALL}-Instruct", (3.5,), 8192, ("Q4_K_M", "Q2_K")),
-    "large": (LARGE, (2.5, 3.5), 16384, ("Q4_K_M", "IQ3_XS", "Q2_K", "IQ2_S", "IQ2_XS")),
+    "large": (LARGE, (2.5, 3.5), 16384, ("Q4_K_M", "IQ3_XS", "IQ2_XS", "TQ2_0")),
 }
 
 
@@ -107,39 +104,17 @@ def speed(size, bench):
         row(f"{bits} bits", seconds, measure([*command, *_prompts(bench, size, 1, PROMPT)], log)["peak_mib"])
 
 
-def _served(command, prompts):
-    """Return the tokens a second that clients get together, the time of their prompts included."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-
-    def ask(prompt, tokens=128):
-        body = json.dumps({"model": "bench", "prompt": prompt, "max_tokens": tokens, "temperature": 1, "seed": 0})
-        request = urllib.request.Request(
-            f"http://127.0.0.1:{port}/v1/completions", body.encode(), {"Content-Type": "application/json"}
-        )
-        return json.load(urllib.request.urlopen(request))["usage"]["completion_tokens"]
-
-    with subprocess.Popen(list(map(str, [*command, "--port", port])), stderr=subprocess.DEVNULL) as server:
-        try:
-            while server.poll() is None:
-                with suppress(OSError):
-                    ask("The", 2)
-                    break
-                time.sleep(0.2)
-            started = time.perf_counter()
-            with ThreadPoolExecutor(CLIENTS) as pool:
-                return sum(pool.map(ask, prompts)) / (time.perf_counter() - started)
-        finally:
-            server.terminate()
-
-
 def serve(size, bench):
     prompts = _prompts(bench, size, 2 * CLIENTS, 64)
-    header(f"{CLIENTS} clients", "Tokens a second")
-    for bits, folder in _packed(bench, size).items():
-        row(f"{bits} bits", _served([*SPARSEXPERT, "serve", folder, "--name=bench"], prompts))
+    commands = {
+        f"{bits} bits": [*SPARSEXPERT, "serve", folder, "--name=bench"] for bits, folder in _packed(bench, size).items()
+    }
     file = _peers(bench, size)["Q4_K_M"] / "model.gguf"
-    row("Q4_K_M", _served(["llama-server", "-m", file, "-t", THREADS, "-np", CLIENTS, "-c", CLIENTS * PROMPT], prompts))
+    commands["Q4_K_M"] = ["llama-server", "-m", file, "-t", THREADS, "-np", CLIENTS, "-c", CLIENTS * PROMPT]
+    header(f"{CLIENTS} clients", "Tokens", "Tokens a second", "Resident MiB")
+    for name, command in commands.items():
+        found = served([*command, "--port"], prompts)
+        row(name, found.tokens, found.tokens / found.seconds, found.resident_mib)
 
 
 def _decoding(folder, prompt, drafts, **options):
