@@ -44,7 +44,11 @@ def decoding(dense, packed):
     sizes = [f"{count} at once" for count in BATCHES]
     header("Tokens/s", "File, GB", "On the GPU, GB", "Prefill", *sizes, "Against dense")
     baseline = None
-    for name, folder, graph in [("dense", dense, True), *packed, ("dense, without the graph", dense, False)]:
+    for name, folder, graph in [
+        ("dense", dense, True),
+        ("2.5 bits", packed, True),
+        ("dense, without the graph", dense, False),
+    ]:
         gc.collect()
         before = torch.cuda.memory_allocated(device)
         batched = BatchedModel(sparsexpert.load(folder, device=options.device), graph)
@@ -79,6 +83,5 @@ with tempfile.TemporaryDirectory(dir=options.work) as folder:
     if options.refit:
         shutil.rmtree(timed("refit", sparsexpert.prune, work / "sparse", calib_tokens=128 * 2048))
     small = timed("compress to 2.5 bits", sparsexpert.compress, work / "small", size="2.5bits")
-    larger = sparsexpert.export(model, work / "larger", bits=4, device=options.device).out
     print()
-    decoding(model, [("2.5 bits", small, True), ("4 bits", larger, True)])
+    decoding(model, small)

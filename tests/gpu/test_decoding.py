@@ -87,7 +87,7 @@ def assert_answers_as(model, plain, monkeypatch, batch_size=3):
         logits = plain(torch.tensor([ids + request.answer[:-1]], device=DEVICE)).logits[0, len(ids) - 1 :]
         expected = logits.log_softmax(1)[range(len(logits)), request.answer].tolist()
         assert [token.logprob for token in request.tokens] == pytest.approx(expected, abs=2e-4)
-    assert engine._kept[-1].cache is kept.cache
+    assert (engine._kept[-1].cache is kept.cache) == Network(model).family.packs  # a recurrent state is made anew
     assert isinstance(kept.cache, static_cache.StaticCache) == can_capture(Network(model))
 
 

@@ -16,6 +16,8 @@ from sparsexpert.models.loading import ModelSource
 from sparsexpert.models.structure import Network
 from sparsexpert.registry import METHODS
 from sparsexpert.runtime import loading, two_of_four
+from sparsexpert.runtime.batching import BatchedModel
+from sparsexpert.runtime.context import Context
 from sparsexpert.schemes.scheme import Scheme
 from sparsexpert.settings.groups import Hardware
 
@@ -122,6 +124,10 @@ def test_two_of_four_kernels_compute_the_same(two_four):
     expected = loading.open_model(two_four, Hardware(dtype="float16"), only_to_run=False)(ids).logits
     assert two_of_four.use_where_faster(network, seconds=lambda weight: type(weight) is torch.Tensor)
     torch.testing.assert_close(network.model(ids).logits, expected, atol=0.05, rtol=0.05)
+    batched, context = BatchedModel(network.model), Context(ids[0, :-1].tolist())
+    batched.prefill(context, len(context.tokens))
+    context.tokens.append(int(ids[0, -1]))
+    assert batched.decode([context])[0] == pytest.approx(expected[0, -1].tolist(), abs=0.05, rel=0.05)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -82,4 +82,4 @@ def open_batched(source: ModelSource, settings: Hardware) -> Model:
 
         if decoder := decoder_of(model, settings.dtype == "float32"):
             return decoder
-    return BatchedModel(model, graph=source.is_packed)
+    return BatchedModel(model)

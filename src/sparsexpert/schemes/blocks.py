@@ -91,15 +91,15 @@ class Blocks:
         codes = self.values.view(self.rows, -1, self.type.nbytes)[..., 2:].flatten(1)
         return codes.contiguous(), self._floats(self.values)[..., 0].contiguous()
 
-    def unpack(self) -> Tensor:
+    def unpack(self, device: torch.device | str = "cpu") -> Tensor:
         """Return the float32 matrix."""
         if self.kind not in GGUF_TYPES:
-            return dequantize_groups(*self.as_groups(), self.type.bits)
+            return dequantize_groups(*self.as_groups(), self.type.bits).to(device)
         import gguf  # slow to import
 
         return torch.from_numpy(
             gguf.dequantize(self.values.view(self.rows, -1).numpy(), gguf.GGMLQuantizationType[self.kind])
-        )
+        ).to(device)
 
     @property
     def axes(self) -> tuple[Axis, None]:

@@ -112,9 +112,11 @@ class Packed(Streams):
         positions, values = self.streams["positions"].view("<u4"), self.streams["outliers"].view("<i2")
         return torch.from_numpy(positions.astype(np.int64)), torch.from_numpy(values.copy()).view(torch.bfloat16)
 
-    def unpack(self) -> Tensor:
+    def unpack(self, device: torch.device | str = "cpu") -> Tensor:
         """Return the (rows, columns) matrix: in its own type at 16 bits, else in float32."""
-        return self.tile_codes(torch.device("cpu")).dequantize() if self.kind == MIXED else self._unpack_plain()
+        if self.kind == MIXED:
+            return self.tile_codes(torch.device(device)).dequantize()
+        return self._unpack_plain().to(device)
 
     def _unpack_plain(self) -> Tensor:
         tiles, sparse = self.streams["codes"].view("i1" if self.kind == "int8" else "<i2"), HAS_BITMAP[self.kinds] > 0

@@ -114,7 +114,7 @@ class CompressedWeight:
         if self.tiles:
             return self.tiles.dequantize()
         if self.blocks:
-            return self.blocks.unpack().to(self.codes.device)
+            return self.blocks.unpack(self.codes.device)
         if self.scales is not None:
             return (in_groups(self.codes) * self.scales.float()[..., None]).flatten(1)[:, : self.codes.shape[1]]
         return self.codes.float() if self.mask is None else self.codes.float() * self.mask
