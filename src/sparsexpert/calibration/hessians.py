@@ -173,7 +173,7 @@ def _tracked(
         m.name: halves if group.writes_residual else (m.weight.to(fast) @ halves.to(fast)).float()
         for m in group.matrices
     }
-    return GroupStatistics(InputStatistics(hessian.all_reduce()), drift)
+    return GroupStatistics(InputStatistics(hessian.all_reduce(), is_shared=len(group.matrices) > 1), drift)
 
 
 def track_dense(

@@ -18,6 +18,8 @@ class InputStatistics:
     hessian: Tensor
     #: What the method had to do about degenerate statistics, for the report.
     notes: set[str] = field(default_factory=set)
+    #: Several matrices read the input, so a large factorisation is worth keeping.
+    is_shared: bool = True
     _derived: dict[Callable[..., Any], Any] = field(default_factory=dict)
 
     def once[T](self, derive: Callable[[InputStatistics], T]) -> T:

@@ -14,8 +14,8 @@ from sparsexpert.methods.spectrum import Spectrum, leading_spectrum
 def _agreed(halves: Tensor) -> Tensor:
     """Return the sum of (2, out, directions) halves, shrunk in each direction."""
     first, second = halves.float()
-    both = first + second
-    return both * (4 * (first * second).sum(0) / both.square().sum(0).clamp_min(1e-30)).clamp(0, 1)
+    agreed, both = (first * second).sum(0), first + second
+    return both.mul_((4 * agreed / both.square().sum(0).clamp_min(1e-30)).clamp(0, 1))
 
 
 def drift_correction(drift: Tensor, spectrum: Spectrum) -> Tensor:
@@ -31,6 +31,7 @@ def drift_correction(drift: Tensor, spectrum: Spectrum) -> Tensor:
     product, lower = spectrum.rest
     rest = (drift - along / spectrum.values @ product.T).flatten(0, 1)
     whitened = torch.linalg.solve_triangular(lower.T, rest, upper=True, left=False).unflatten(0, (2, -1))
+    del rest
     return change.add_(torch.linalg.solve_triangular(lower, _agreed(whitened), upper=False, left=False))
 
 
@@ -38,6 +39,7 @@ def tracking_target(problem: Problem) -> Tensor:
     """Return the weight moved toward the dense model, with nothing removed."""
     if problem.drift is None:
         return problem.weight
-    assert problem.inputs is not None
-    spectrum = problem.inputs.once(leading_spectrum)
+    inputs = problem.inputs
+    assert inputs is not None
+    spectrum = inputs.once(leading_spectrum) if inputs.is_shared else leading_spectrum(inputs)
     return problem.weight + drift_correction(problem.drift / spectrum.scale, spectrum) / spectrum.scale
