@@ -5,6 +5,7 @@ import re
 import time
 from contextlib import nullcontext
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import median
 from unittest.mock import patch
@@ -21,6 +22,8 @@ from sparsexpert.runtime.drafts import PromptLookup
 
 PROMPT, DECODED, ROUNDS, DRAFTED_ROWS = 512, 32, 3, 8
 THREADS = torch.get_num_threads()
+#: llama.cpp is timed both ways, since on a CPU flash attention can speed up its prefill and slow down its decoding.
+FLASH_ATTENTION = "on", "off"
 #: Each model's bits, its calibration tokens, and llama.cpp's types.
 MODELS = {
     "small": (f"{SMALL}-Instruct", (3.5,), 8192, ("Q4_K_M", "Q2_K")),
@@ -58,10 +61,11 @@ def _our_speed(bench, folder):
     return found["prefill"], found["decoding"]
 
 
-def _their_speed(bench, folder):
+def _their_speed(bench, folder, flash):
     log, speeds = bench.work / "speed.log", []
+    command = ["llama-bench", "-m", folder / "model.gguf", "-t", THREADS, "-fa", flash, "-r", 1, "-o", "jsonl"]
     for test in (["-p", PROMPT, "-n", 0], ["-p", 0, "-n", DECODED, "-d", PROMPT]):
-        measure(["llama-bench", "-m", folder / "model.gguf", "-t", THREADS, "-r", 1, "-o", "jsonl", *test], log)
+        measure([*command, *test], log)
         speeds.append(float(re.search(r'"avg_ts": ([\d.]+)', log.read_text())[1]))
     return speeds
 
@@ -89,7 +93,8 @@ def quality(size, bench):
 def speed(size, bench):
     """The models take turns, so that a busy minute slows them alike."""
     runs = {f"{bits} bits": partial(_our_speed, bench, folder) for bits, folder in _packed(bench, size).items()}
-    runs |= {kind: partial(_their_speed, bench, folder) for kind, folder in _peers(bench, size).items()}
+    for (kind, folder), flash in product(_peers(bench, size).items(), FLASH_ATTENTION):
+        runs[f"{kind}, flash attention {flash}"] = partial(_their_speed, bench, folder, flash)
     rounds = [[run() for run in runs.values()] for _ in range(ROUNDS)]
     header("Tokens a second", "Prefill", "Decoding")
     for name, found in zip(runs, zip(*rounds, strict=True), strict=True):
@@ -110,7 +115,8 @@ def serve(size, bench):
         f"{bits} bits": [*SPARSEXPERT, "serve", folder, "--name=bench"] for bits, folder in _packed(bench, size).items()
     }
     file = _peers(bench, size)["Q4_K_M"] / "model.gguf"
-    commands["Q4_K_M"] = ["llama-server", "-m", file, "-t", THREADS, "-np", CLIENTS, "-c", CLIENTS * PROMPT]
+    theirs = ["llama-server", "-m", file, "-t", THREADS, "-np", CLIENTS, "-c", CLIENTS * PROMPT]
+    commands |= {f"Q4_K_M, flash attention {flash}": [*theirs, "-fa", flash] for flash in FLASH_ATTENTION}
     header(f"{CLIENTS} clients", "Tokens", "Tokens a second", "Resident MiB")
     for name, command in commands.items():
         found = served([*command, "--port"], prompts)
