@@ -2,6 +2,7 @@ import gc
 import os
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # every test also shows that local files need no network
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "300"  # httpcore2 2.19 overflows on an inherited one of more than 24 days
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import torch
