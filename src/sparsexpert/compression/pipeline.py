@@ -145,7 +145,7 @@ class Compressor:
                 state.put(_OUTSIDE, *distributed.broadcast_result(partial(self._compress_vocabulary, vocabulary)))
             self._spent.update(state.value(_OUTSIDE)["spent"])
             for matrix in vocabulary if self.statistics.vocabulary else ():
-                matrix.write(_unpacked(state, _OUTSIDE, network.device, matrix.name))
+                matrix.write(_unpacked(state, _OUTSIDE, state.value(_OUTSIDE)["matrices"], network.device, matrix.name))
 
         vocabulary = [matrix for matrix in network.vocabulary_matrices if matrix.name in schemes]
         resumable_walk(
@@ -175,15 +175,17 @@ class Compressor:
         return notes + dense_notes(network)
 
 
-def _unpacked(state: RunState, entry: str, device: torch.device, name: str) -> Tensor:
-    return stored_matrix(state.value(entry)["matrices"][name], state.tensor(entry, f"{name}.values")).unpack(device)
+def _unpacked(state: RunState, entry: str, described: Any, device: torch.device, name: str) -> Tensor:
+    return stored_matrix(described[name], state.tensor(entry, f"{name}.values")).unpack(device)
 
 
 def _read(state: RunState, entry: str, matrices: list[Matrix], name: str) -> Tensor:
     """Return one parameter of an entry, unpacked on its device if it is one of the `matrices` and is packed."""
     described = state.value(entry)["matrices"]
     own = [matrix for matrix in matrices if matrix.name in described and matrix.parameter_name == name]
-    return joined(own, partial(_unpacked, state, entry, own[0].weight.device)) if own else state.tensor(entry, name)
+    if not own:
+        return state.tensor(entry, name)
+    return joined(own, partial(_unpacked, state, entry, described, own[0].weight.device))
 
 
 def packed_parts(network: Network, state: RunState, dtype: torch.dtype | None = None) -> Parts:
