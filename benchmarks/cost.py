@@ -3,8 +3,12 @@
 import json
 import re
 import sys
+import time
+from unittest.mock import patch
 
 from harness import HERE, SMALL, SPARSEXPERT, Bench, header, measure, row
+
+import sparsexpert
 
 
 def prune(bench):
@@ -24,23 +28,33 @@ def _meqsum(bench):
     return bench.options.data / "tasks" / "meqsum" / "meqsum.jsonl"
 
 
-def _recipe(bench, recipe, *options):
-    command = [*SPARSEXPERT, "adapt", SMALL, "--data", _meqsum(bench), "--recipe", recipe, *options]
-    _, cost = bench.run(
-        f"meqsum_{recipe}", [*command, "--prompt-column", "CHQ", "--completion-column", "Summary", "--out"]
-    )
-    row(f"sparsexpert {recipe}", cost["seconds"], cost["peak_mib"], "all")
-
-
 def loop(bench):
-    header("MeQSum, 3 epochs", "Seconds", "Peak MiB", "Steps done")
-    for recipe in ("dense", "efficientxpert"):
-        _recipe(bench, recipe, "--no-eval")
+    """The loop is timed inside a run, since two runs of the same training differ by more than it costs."""
+    spent = []
+
+    def timed(method):
+        def run(*args, **kwargs):
+            started = time.perf_counter()
+            method(*args, **kwargs)
+            spent.append(time.perf_counter() - started)
+
+        return run
+
+    events = "on_train_begin", "on_epoch_begin", "on_train_end"
+    callback, started = sparsexpert.EfficientXpertCallback, time.perf_counter()
+    with patch.multiple(callback, **{event: timed(getattr(callback, event)) for event in events}):
+        options = {"prompt_column": "CHQ", "completion_column": "Summary", "no_eval": True, "overwrite": True}
+        sparsexpert.adapt(SMALL, _meqsum(bench), bench.work / "loop", recipe="efficientxpert", **options)
+    rest = time.perf_counter() - started - sum(spent)
+    header("MeQSum, 3 epochs", "Seconds in the loop", "All other seconds", "Overhead")
+    row("efficientxpert", round(sum(spent)), round(rest), f"{sum(spent) / rest:.1%}")
 
 
 def adapt(bench):
     header("MeQSum, 3 epochs", "Seconds", "Peak MiB", "Steps done")
-    _recipe(bench, "refit", "--no-eval")
+    command = [*SPARSEXPERT, "adapt", SMALL, "--data", _meqsum(bench), "--no-eval"]
+    _, cost = bench.run("meqsum_refit", [*command, "--prompt-column=CHQ", "--completion-column=Summary", "--out"])
+    row("sparsexpert", cost["seconds"], cost["peak_mib"], "all")
     for sampling in ("group_by_length", "random"):
         command = [sys.executable, HERE / "peer_lora.py", SMALL, _meqsum(bench), sampling]
         out, cost = bench.run(f"peft_{sampling}", command, bench.options.stop_peers)

@@ -45,19 +45,21 @@ def test_models_without_plain_lora_are_refused(config, tmp_path):
         trainer_for(model, tmp_path).train()
 
 
-def test_the_loop_follows_the_published_steps(tmp_path):
+@pytest.mark.parametrize("copies, later", [(1, 1), (100, 25)])
+def test_the_loop_follows_the_published_steps(copies, later, tmp_path):
     """Follow the first block's v, whose input never changes, through two epochs' ends and the last selection."""
     model, ids = attach(tiny.network(), 4), tiny.examples([200])[0].ids
     network = Network(model)
     adapter = adapters_of(network)["model.layers.0.self_attn.v_proj"]
     squares = network.blocks[0].module.input_layernorm(network.body.embed_tokens(ids)).square().sum(0)
     callback, state = (
-        EfficientXpertCallback([ids], foresight=False),
+        EfficientXpertCallback([ids] * copies, foresight=False),
         SimpleNamespace(global_step=0, epoch=0, log_history=[]),
     )
     args = SimpleNamespace(output_dir=tmp_path, load_best_model_at_end=False, world_size=1)
     callback.on_train_begin(args, state, None, model=model, train_dataloader=None)
-    average = None
+    average, embedded = None, []
+    network.body.embed_tokens.register_forward_pre_hook(lambda _, given: embedded.append(given[0].numel()))
     for state.global_step in (1, 2, 3):
         adapter.b.data.normal_(std=0.3)
         a = adapter.a.detach() * adapter.scale
@@ -74,3 +76,4 @@ def test_the_loop_follows_the_published_steps(tmp_path):
             assert not optimizer.state
         torch.testing.assert_close(adapter.matrix.weight, merged * mask)
         assert not adapter.b.any()
+    assert sum(embedded) == (copies + 2 * later) * len(ids)

@@ -15,7 +15,7 @@ from sparsexpert.kernels.bands import ROWS, Band
 from sparsexpert.kernels.emitter import F32, I8, I16, I32, I64, Emitter
 from sparsexpert.schemes.tile_kinds import GROUP_SIZE, PLANE, SCALE_STEPS, TILE_KINDS, TILE_ROWS, TileKind
 
-_AHEAD = 1024
+_AHEAD = 2048
 NOT_EMPTY = range(1, len(TILE_KINDS))
 #: In each 16-bit word: the lower field of every pair of neighbouring fields, by their width.
 _LOWER = {1: 0x5555, 2: 0x3333, 4: 0x0F0F}

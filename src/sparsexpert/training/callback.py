@@ -13,10 +13,10 @@ from transformers import TrainerCallback
 
 from sparsexpert import distributed
 from sparsexpert.calibration.checking import check_network
-from sparsexpert.calibration.statistics import Statistics, calibration_budget
+from sparsexpert.calibration.statistics import Statistics, calibration_budget, subset
 from sparsexpert.compression.allocation import Allocation
 from sparsexpert.compression.pipeline import Compressor
-from sparsexpert.data.batches import Example
+from sparsexpert.data.batches import Example, count_tokens
 from sparsexpert.errors import SparsexpertError
 from sparsexpert.methods.base import Problem
 from sparsexpert.methods.scores import foresight_root, keep_highest, wanda_score
@@ -28,6 +28,9 @@ from sparsexpert.schemes.scheme import CompressedWeight
 from sparsexpert.settings.base import validate
 from sparsexpert.settings.commands import CallbackSettings
 from sparsexpert.training.adapters import adapters_of
+
+#: The fraction of the calibration data for each mask after the first, which hardly differs from the one before it.
+LATER_FRACTION = 0.25
 
 
 def _sample_dataset(dataset: Any, tokens: int) -> list[Example]:
@@ -55,8 +58,9 @@ class EfficientXpertCallback(TrainerCallback):
     Partial Brain Surgeon, merge, zero the pruned weights and restart the adapters. At the end: select once more, with
     no averaging or surgeon, and merge. The adapters are then zero, and `merge_and_unload()` gives the sparse model.
 
-    `calibration` is token sequences; by default they are drawn from the training data. The options are `sparsity`,
-    `foresight`, `averaging`, `pbs`, `kappa`, `comparison_group`, `only` and `calib_tokens`, as for `adapt`.
+    `calibration` is token sequences; by default they are drawn from the training data. Masks after the first use a
+    quarter of them, and at least 4,096 tokens. The options are `sparsity`, `foresight`, `averaging`, `pbs`, `kappa`,
+    `comparison_group`, `only` and `calib_tokens`, as for `adapt`.
     """
 
     def __init__(self, calibration: Sequence[Any] | None = None, **options: Any) -> None:
@@ -113,12 +117,13 @@ class EfficientXpertCallback(TrainerCallback):
             matrix.write(weight)
         return merged
 
-    def _solve(self, final: bool, overlap: Tensor, problem: Problem) -> CompressedWeight:
+    def _solve(self, final: bool, tokens: int, overlap: Tensor, problem: Problem) -> CompressedWeight:
         """Add to `overlap` the kept weights that the last mask kept too, and all of them. Scores wait on disk."""
         assert problem.inputs is not None
         score_file, mask_file = (Path(self._disk.name) / f"{problem.name}.{kind}.npy" for kind in ("score", "mask"))
         score = foresight_root(problem) if self.settings.foresight else wanda_score(problem)
         if self.settings.averaging and not final:
+            score *= tokens**-0.5  # D is a sum over the tokens
             if self._masks:
                 score.lerp_(torch.from_numpy(np.load(score_file)).to(score), self.settings.averaging)
             np.save(score_file, score.cpu().numpy())
@@ -136,9 +141,10 @@ class EfficientXpertCallback(TrainerCallback):
     def _prune(self, state: Any, final: bool) -> None:
         overlap = torch.zeros(2, dtype=torch.int64)
         needs = METHODS["foresight" if self.settings.foresight else "wanda"].needs
+        examples = subset(self._examples, LATER_FRACTION) if self._masks else self._examples
         # After the first mask the weights are sparse already, so one pass both measures a block and feeds the next.
-        method = Method(needs, partial(self._solve, final, overlap), sequential=not self._masks)
-        calibration = Statistics(self._examples), self.settings.comparison_group
+        method = Method(needs, partial(self._solve, final, count_tokens(examples), overlap), sequential=not self._masks)
+        calibration = Statistics(examples), self.settings.comparison_group
         # Each block is merged before it is run, so the adapters can be skipped.
         with self._without_adapters():
             Compressor(self._network, method, self._allocation, *calibration, self._merge).run(None)
