@@ -86,12 +86,12 @@ def _admm(problem: Problem) -> CompressedWeight:
             break
         earlier, penalty = penalty, PENALTY[0] * (PENALTY[1] / PENALTY[0]) ** (step / STEPS)
         dual = values.sub_(sparse).mul_(earlier / penalty)
-        pull = torch.sub(sparse, target, out=work).sub_(dual).to(fast) @ right.vectors
-        if left is not None:
-            pull = left.vectors.T @ pull
-        pull *= (curvature + penalty).reciprocal_().mul_(penalty).to(fast)
-        if left is not None:
-            pull = left.vectors @ pull
-        free = work.copy_(pull @ right.vectors.T).add_(target)
+        pull = torch.sub(sparse, target, out=work).sub_(dual).to(fast)
+        shrink = (curvature + penalty).reciprocal_().mul_(penalty).to(fast)
+        if left is None:  # all rows share one system, and for a tall matrix it is cheaper to form its inverse
+            pull = torch.linalg.multi_dot([pull, right.vectors * shrink, right.vectors.T])
+        else:
+            pull = left.vectors @ (left.vectors.T @ pull @ right.vectors).mul_(shrink) @ right.vectors.T
+        free = work.copy_(pull).add_(target)
         values = dual.add_(sparse.lerp_(free, RELAXATION))
     return CompressedWeight(problem.scheme, sparse.div_(right.scale).div_(rows), mask)
