@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from sparsexpert.calibration.accumulators import SecondMoment
 from sparsexpert.data.batches import IGNORE, Example, pack_all, pack_sequences, spread
-from sparsexpert.schemes.masks import cast_masked, select
+from sparsexpert.schemes.masks import cast_keeping_zeros, cast_masked, select
 from sparsexpert.schemes.patterns import Pattern, parse_pattern
 
 
@@ -37,6 +37,8 @@ def test_any_n_of_m_equals_a_stable_sort(pattern, seed):
 def test_a_kept_weight_never_becomes_zero(dtype):
     mask = torch.tensor([True, True, False, True])
     assert torch.equal(cast_masked(torch.tensor([1e-12, 0.0, 3.0, -2.0]), mask, dtype) != 0, mask)
+    for weight in torch.tensor([[1e-44, 0.0, -2.0]]), torch.tensor([[1.0, 0.0, -2.0]]):
+        assert torch.equal(cast_keeping_zeros(weight, dtype) != 0, weight != 0)
 
 
 @pytest.mark.parametrize("text", ["0", "1", "50", "100%", "4:4", "0:4", "half", "nan", "-0.5"])

@@ -78,4 +78,8 @@ def cast_masked(weight: Tensor, mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 def cast_keeping_zeros(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Cast a parameter; in a matrix, no weight rounds to zero."""
-    return weight.to(dtype) if weight.dtype == dtype or weight.ndim < 2 else cast_masked(weight, weight.bool(), dtype)
+    cast = weight.to(dtype)
+    is_exact = dtype == weight.dtype or dtype.itemsize > weight.itemsize
+    if is_exact or weight.ndim < 2 or (weight.is_cpu and cast.count_nonzero() == weight.count_nonzero()):
+        return cast
+    return cast_masked(weight, weight.bool(), dtype)
