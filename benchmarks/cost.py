@@ -34,19 +34,19 @@ def loop(bench):
 
     def timed(method):
         def run(*args, **kwargs):
-            started = time.perf_counter()
+            started = time.process_time()
             method(*args, **kwargs)
-            spent.append(time.perf_counter() - started)
+            spent.append(time.process_time() - started)
 
         return run
 
     events = "on_train_begin", "on_epoch_begin", "on_train_end"
-    callback, started = sparsexpert.EfficientXpertCallback, time.perf_counter()
+    callback, started = sparsexpert.EfficientXpertCallback, time.process_time()
     with patch.multiple(callback, **{event: timed(getattr(callback, event)) for event in events}):
         options = {"prompt_column": "CHQ", "completion_column": "Summary", "no_eval": True, "overwrite": True}
         sparsexpert.adapt(SMALL, _meqsum(bench), bench.work / "loop", recipe="efficientxpert", **options)
-    rest = time.perf_counter() - started - sum(spent)
-    header("MeQSum, 3 epochs", "Seconds in the loop", "All other seconds", "Overhead")
+    rest = time.process_time() - started - sum(spent)
+    header("MeQSum, 3 epochs", "CPU seconds in the loop", "All other seconds", "Overhead")
     row("efficientxpert", round(sum(spent)), round(rest), f"{sum(spent) / rest:.1%}")
 
 

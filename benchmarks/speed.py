@@ -116,7 +116,8 @@ def serve(size, bench):
     }
     file = _peers(bench, size)["Q4_K_M"] / "model.gguf"
     theirs = ["llama-server", "-m", file, "-t", THREADS, "-np", CLIENTS, "-c", CLIENTS * PROMPT]
-    commands |= {f"Q4_K_M, flash attention {flash}": [*theirs, "-fa", flash] for flash in FLASH_ATTENTION}
+    for flash, cache in product(FLASH_ATTENTION, ("--kv-unified", "--no-kv-unified")):
+        commands[f"Q4_K_M, flash attention {flash}, {cache}"] = [*theirs, "-fa", flash, cache]
     header(f"{CLIENTS} clients", "Tokens", "Tokens a second", "Resident MiB")
     for name, command in commands.items():
         found = served([*command, "--port"], prompts)
