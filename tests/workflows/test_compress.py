@@ -10,9 +10,11 @@ import sparsexpert
 from sparsexpert import SparsexpertError, domains
 from sparsexpert.calibration import fisher
 from sparsexpert.cli import main
+from sparsexpert.compression.pipeline import Compressor
 from sparsexpert.models.loading import ModelSource
 from sparsexpert.schemes.sizes import Size, format_bytes, parse_size
 from sparsexpert.storage.packed_bytes import FILE
+from sparsexpert.storage.packed_file import read_packed
 
 QUICK = {"seq_len": 32, "calib_tokens": 2048, "dtype": "float32"}
 TEXT = tiny.documents(count=200)
@@ -156,6 +158,20 @@ def test_a_device_without_a_kernel_gives_way_to_the_cpu_unless_it_was_named(smal
     assert sparsexpert.load(small.out).device.type == "cpu"
     with pytest.raises(SparsexpertError, match="otherwise unpack"):
         sparsexpert.load(small.out, device="mps")
+
+
+def test_a_streamed_embedding_is_freed_while_blocks_are_solved_and_comes_back_compressed(tuned, out, monkeypatch):
+    seen, solve_block = [], Compressor._compress_block
+
+    def watched(compressor, *args):
+        embedding = compressor.network.model.get_input_embeddings().weight
+        seen.append((embedding, embedding.untyped_storage().nbytes()))
+        return solve_block(compressor, *args)
+
+    monkeypatch.setattr(Compressor, "_compress_block", watched)
+    sparsexpert.compress(tuned, TEXT, out, size="28kB", no_eval=True, **QUICK)
+    assert {size for _, size in seen} == {4}
+    assert torch.equal(seen[0][0], read_packed(out).matrices["model.embed_tokens"].unpack())
 
 
 def test_streaming_changes_no_byte_and_bfloat16_fits_too(tuned, small, out):

@@ -147,18 +147,29 @@ class Compressor:
             for matrix in vocabulary if self.statistics.vocabulary else ():
                 matrix.write(_unpacked(state, _OUTSIDE, state.value(_OUTSIDE)["matrices"], network.device, matrix.name))
 
+        def compress_block(block: Block, gathered: Iterator[BlockStatistics]) -> tuple[Tensors, Any]:
+            if network.offloader and idle:
+                network.offloader.release(idle)
+            return self._compress_block(block, gathered)
+
         vocabulary = [matrix for matrix in network.vocabulary_matrices if matrix.name in schemes]
+        # The blocks do not read the embedding or the head, and the run state has their compressed weights.
+        released = by_parameter(vocabulary) if network.offloader and self.statistics.vocabulary else {}
+        idle = {name: network.model.get_parameter(name) for name in released}
         resumable_walk(
             network,
             self.statistics.examples,
             self.method.needs,
             "Quantising" if any(scheme.grid for scheme in schemes.values()) else "Pruning",
             state,
-            self._compress_block,
+            compress_block,
             restore,
             self.method.sequential,
             restore_vocabulary if vocabulary else None,
         )
+        if network.offloader and idle:
+            network.offloader.fill(idle)
+            restore_vocabulary()
         if state is None:
             return []
         places, notes = defaultdict[str, dict[str, None]](dict), []

@@ -29,7 +29,7 @@ def drift_correction(drift: Tensor, spectrum: Spectrum) -> Tensor:
     if spectrum.rest is None:
         return change
     product, lower = spectrum.rest
-    rest = (drift - along / spectrum.values @ product.T).flatten(0, 1)
+    rest = torch.addmm(drift.flatten(0, 1), (along / spectrum.values).flatten(0, 1), product.T, alpha=-1)
     whitened = torch.linalg.solve_triangular(lower.T, rest, upper=True, left=False).unflatten(0, (2, -1))
     del rest
     return change.add_(torch.linalg.solve_triangular(lower, _agreed(whitened), upper=False, left=False))

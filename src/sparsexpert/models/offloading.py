@@ -21,7 +21,7 @@ def _absent(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) ->
 
 
 class Offloader:
-    """Loads a model's blocks on demand. What lies outside the blocks stays in memory."""
+    """Loads a model's blocks on demand. What lies outside the blocks stays in memory unless it is released."""
 
     def __init__(self, config: Any, stored: Mapping[str, Stored], device: torch.device, dtype: torch.dtype) -> None:
         self._stored, self._device, self._dtype = dict(stored), device, dtype
@@ -71,6 +71,11 @@ class Offloader:
         for name, parameter in parameters.items():
             parameter.data = self.read(name)
 
+    def release(self, parameters: Mapping[str, nn.Parameter]) -> None:
+        """Free the data of parameters, until they are filled again."""
+        for parameter in parameters.values():
+            parameter.data = _absent(tuple(parameter.shape), self._device, parameter.dtype)
+
     def is_offloaded(self, name: str) -> bool:
         """Say whether a parameter belongs to a block."""
         return name in self._offloaded
@@ -87,8 +92,7 @@ class Offloader:
             yield
         finally:
             self._held.remove(index)
-            for parameter in self._blocks[index].values():
-                parameter.data = _absent(tuple(parameter.shape), self._device, parameter.dtype)
+            self.release(self._blocks[index])
 
     def redirect(self, index: int, read: Callable[[str], Tensor]) -> None:
         """From now on, get a block's parameters from `read`, by name."""
