@@ -116,7 +116,6 @@ def timed(bench):
             bench.run("unpacked", [*SPARSEXPERT, "export", packed, "--format=hf", "--out"])[0],
             cost,
         ),
-        "prune, 50%": bench.prune("refit"),
         "AutoRound, 3 bits": bench.run("autoround", [*autoround, SMALL, text, 3]),
     }
     for name, (folder, cost) in runs.items():

@@ -27,7 +27,7 @@ FLASH_ATTENTION = "on", "off"
 #: Each model's bits, its calibration tokens, and llama.cpp's types.
 MODELS = {
     "small": (f"{SMALL}-Instruct", (3.5,), 8192, ("Q4_K_M", "Q2_K")),
-    "large": (LARGE, (2.5, 3.5), 16384, ("Q4_K_M", "IQ3_M", "IQ2_XS", "TQ2_0")),
+    "large": (LARGE, (2.5, 3.5, 3.6), 16384, ("Q4_K_M", "IQ3_M", "IQ2_XS", "TQ2_0")),
 }
 
 
